@@ -1,0 +1,1 @@
+"""Stubs generated from protos/kvferry/v1 by `make stubs`."""

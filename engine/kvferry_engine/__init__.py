@@ -1,0 +1,1 @@
+"""Scheduling, block accounting, sampling and the model back ends."""

@@ -1,0 +1,1 @@
+"""Types and set-up that every service shares."""

@@ -1,0 +1,37 @@
+"""Failures whose message is written for the user, who sees it without a stack trace."""
+
+import grpc
+
+
+class StartupError(Exception):
+    """A server cannot start. The message is one line that names the cause."""
+
+
+class RequestError(Exception):
+    """A request cannot be served. `field` is the request field at fault, if there is one."""
+
+    code = grpc.StatusCode.INTERNAL
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class InvalidRequestError(RequestError):
+    code = grpc.StatusCode.INVALID_ARGUMENT
+
+
+class NotFoundError(RequestError):
+    code = grpc.StatusCode.NOT_FOUND
+
+
+class UnavailableError(RequestError):
+    code = grpc.StatusCode.UNAVAILABLE
+
+
+class DeadlineExceededError(RequestError):
+    code = grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+class AbortedError(RequestError):
+    code = grpc.StatusCode.ABORTED

@@ -1,0 +1,98 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvferry_common.errors import StartupError
+
+_DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+
+    def require(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.is_file():
+            raise StartupError(f"the model in {self.folder} has no {name}")
+        return path
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.require(name)
+        try:
+            # Given bytes, json detects UTF-16 and a byte-order mark.
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from error
+        if not isinstance(content, dict):
+            raise StartupError(f"cannot read {path}: it is not a JSON object")
+        return content
+
+    def read_optional_json(self, name: str) -> dict[str, Any]:
+        return self.read_json(name) if (self.folder / name).exists() else {}
+
+    def config_size(self, name: str) -> int:
+        value = self.read_json("config.json").get(name)
+        if not isinstance(value, int) or value < 1:
+            raise StartupError(f"config.json in {self.folder} needs a positive {name}, not {value}")
+        return value
+
+    def context_length(self, max_model_len: int | None) -> int:
+        """The model's context, or `--max-model-len` if that is given and fits it."""
+        trained = self.config_size("max_position_embeddings")
+        if max_model_len is not None and max_model_len > trained:
+            raise StartupError(
+                f"--max-model-len {max_model_len} is over the model's context of {trained} tokens"
+            )
+        return max_model_len or trained
+
+    def tokenizer_digest(self) -> str:
+        canonical = json.dumps(self.read_json("tokenizer.json"), sort_keys=True)
+        return hashlib.blake2b(canonical.encode(), digest_size=8).hexdigest()
+
+
+def locate_description(model: str, revision: str | None) -> ModelFiles:
+    """The configuration and tokenizer, which is all that a coordinator needs."""
+    return _locate(model, revision, _DESCRIPTION_FILES)
+
+
+def locate_model(model: str, revision: str | None) -> ModelFiles:
+    return _locate(model, revision, _DESCRIPTION_FILES + _WEIGHT_FILES)
+
+
+def _locate(model: str, revision: str | None, patterns: list[str]) -> ModelFiles:
+    folder = Path(model).expanduser()
+    files = ModelFiles(folder if folder.is_dir() else _download(model, revision, patterns))
+    files.require("config.json")
+    return files
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    # Imported late: workers that are given a folder start faster without it.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except errors.HFValidationError as error:
+        raise StartupError(f"model {model!r} is neither a folder nor a hub name") from error
+    except errors.GatedRepoError as error:
+        raise StartupError(
+            f"model {model!r} is gated: accept its terms and set HF_TOKEN"
+        ) from error
+    except Exception as error:  # The hub's exception types change with its HTTP library.
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise StartupError(
+            f"model {model!r} is not a folder and could not be downloaded: {reason}"
+        ) from error

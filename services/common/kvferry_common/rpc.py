@@ -1,0 +1,82 @@
+"""gRPC set-up that every server and channel shares."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+import grpc
+from opentelemetry import trace
+
+from kvferry_common.errors import RequestError
+from kvferry_common.tracing import mark_failed, request_scope
+
+logger = logging.getLogger("kvferry.rpc")
+
+MAX_MESSAGE_BYTES = 64 << 20
+"""Room for a prompt of several million tokens, as text or as ids."""
+
+_MESSAGE_LIMITS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+)
+
+
+class GrpcService(NamedTuple):
+    """A servicer, with the name under which health and reflection list it."""
+
+    name: str
+    add_to_server: Callable[[Any, grpc.aio.Server], None]
+    servicer: object
+
+
+def new_server() -> grpc.aio.Server:
+    return grpc.aio.server(
+        options=(
+            *_MESSAGE_LIMITS,
+            # With SO_REUSEPORT a second server would silently share a busy port.
+            ("grpc.so_reuseport", 0),
+            # Clients may ping every 10 s; half of that allows for jitter.
+            ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+            ("grpc.keepalive_permit_without_calls", 1),
+        )
+    )
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    """A channel to one worker."""
+    return grpc.aio.insecure_channel(
+        address,
+        options=(
+            *_MESSAGE_LIMITS,
+            # A new channel must not inherit the back-off of one to a worker that has since died.
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.enable_http_proxy", 0),
+            # A failed call is resumed from the token log, so gRPC need not buffer it for retries.
+            ("grpc.enable_retries", 0),
+        ),
+    )
+
+
+@asynccontextmanager
+async def rpc_scope(
+    name: str, request_id: str, context: grpc.aio.ServicerContext[Any, Any]
+) -> AsyncIterator[trace.Span]:
+    """The request scope of a servicer method, which also turns its failures into statuses."""
+    metadata = context.invocation_metadata() or ()
+    headers = {key: value for key, value in metadata if isinstance(value, str)}
+    with request_scope(name, request_id, headers) as span:
+        try:
+            yield span
+            return
+        except RequestError as error:
+            mark_failed(span, error)
+            code, details = error.code, str(error)
+        except Exception as error:
+            if context.done():  # The caller left, and a write failed for that reason alone.
+                return
+            mark_failed(span, error)
+            logger.exception("%s failed", name)
+            code, details = grpc.StatusCode.INTERNAL, f"internal error in request {request_id}"
+    # Details travel in a header, which peers limit to a few kilobytes.
+    await context.abort(code, details[:1000])

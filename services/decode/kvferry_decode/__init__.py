@@ -1,0 +1,1 @@
+"""The Decode service: resumes a sequence and runs it to its end."""

@@ -1,0 +1,1 @@
+"""The public server, gRPC and OpenAI, over any source of tokens."""

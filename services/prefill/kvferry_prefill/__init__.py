@@ -1,0 +1,1 @@
+"""The Prefill service: computes a prompt and exports its KV."""

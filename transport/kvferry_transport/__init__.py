@@ -1,0 +1,1 @@
+"""Moves bytes between workers' memory. It knows nothing of models."""
