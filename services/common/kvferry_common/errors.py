@@ -29,6 +29,12 @@ class UnavailableError(RequestError):
     code = grpc.StatusCode.UNAVAILABLE
 
 
+class OverloadedError(RequestError):
+    """Every queue that could take the request is full. Trying again shortly may work."""
+
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
 class DeadlineExceededError(RequestError):
     code = grpc.StatusCode.DEADLINE_EXCEEDED
 

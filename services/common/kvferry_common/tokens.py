@@ -58,6 +58,10 @@ class TokenSource(Protocol):
         """Whether a request could be served now."""
 
     @property
+    def live(self) -> bool:
+        """False if only a restart can help. It never depends on peers."""
+
+    @property
     def max_sequence_tokens(self) -> int:
         """The longest prompt plus answer that fits a worker. Raises UnavailableError if unready."""
 
