@@ -1,10 +1,12 @@
 """Host memory that a transport can serve."""
 
 import contextlib
+import fcntl
 import mmap
 import os
+import weakref
 
-CAN_SHARE = hasattr(os, "memfd_create")
+_F_SEAL_FUTURE_WRITE = 0x10  # The fcntl module has it only from Python 3.13.
 
 
 class Region:
@@ -17,11 +19,22 @@ class Region:
     def __init__(self, size_bytes: int, *, shareable: bool = False) -> None:
         self.fd: int | None = None
         if shareable:
-            self.fd = os.memfd_create("kvferry-kv")
+            if not hasattr(os, "memfd_create"):
+                raise OSError("this system has no memfd_create, which needs Linux")
+            self.fd = os.memfd_create("kvferry-kv", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            weakref.finalize(self, os.close, self.fd)
             os.ftruncate(self.fd, size_bytes)
             memory = mmap.mmap(self.fd, size_bytes)
+            _seal(self.fd)
         else:
             memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # Huge pages are Linux's, and optional.
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.view = memoryview(memory)
+
+
+def _seal(fd: int) -> None:
+    """Leaves the existing mapping as the only way to change the file, so a peer can only read."""
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    with contextlib.suppress(OSError):  # This one needs Linux 5.1.
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE)

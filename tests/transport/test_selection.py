@@ -1,0 +1,126 @@
+import contextlib
+import os
+import socket
+import sys
+
+import pytest
+
+from kvferry_transport.base import Span, TransportError, TransportSettings
+from kvferry_transport.selection import Transports
+from kvferry_transport.zmq import ZmqTransport
+from tests.transport.waiting import PATIENCE_S
+
+needs_shm = pytest.mark.skipif(sys.platform != "linux", reason="shm needs Linux")
+
+
+class PigeonTransport(ZmqTransport):
+    """Stands in for a third party's."""
+
+
+@pytest.fixture
+def start():
+    with contextlib.ExitStack() as stack:
+
+        def start(choice, size_bytes=4096, **settings):
+            transports = Transports(choice, size_bytes, TransportSettings(**settings))
+            stack.callback(transports.close)
+            return transports
+
+        yield start
+
+
+@pytest.fixture
+def plug_ins(tmp_path, monkeypatch):
+    """Installs a distribution with one transport that works and one that cannot be imported."""
+    metadata = tmp_path / "pigeons-1.0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: pigeons\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[kvferry.transports]\npigeon = {__name__}:PigeonTransport\ndodo = extinct:Dodo\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def ferry(source, reader):
+    """Moves some bytes, and returns the name of the transport that took them."""
+    source.memory[:5] = b"hello"
+    route = reader.route(source.endpoints)
+    route.transport.read(route.endpoint, [Span(0, 0, 10, 5)], PATIENCE_S).result()
+    assert reader.memory[10:15] == b"hello"
+    return route.name
+
+
+@needs_shm
+@pytest.mark.parametrize(
+    ("source", "reader", "expected"),
+    [
+        ("auto", "auto", "shm"),
+        ("auto", "zmq", "zmq"),
+        ("zmq", "auto", "zmq"),
+        ("shm", "auto", "shm"),
+    ],
+)
+def test_the_best_common_transport_is_used(start, source, reader, expected):
+    assert ferry(start(source), start(reader)) == expected
+
+
+@needs_shm
+def test_without_a_common_transport_the_error_names_both_sides(start):
+    with pytest.raises(TransportError, match="it offers zmq, and this worker has shm"):
+        start("shm").route(start("zmq").endpoints)
+
+
+@needs_shm
+def test_auto_takes_zmq_when_shm_does_not_reach(start):
+    elsewhere = start("shm")
+    elsewhere.close()
+    assert start("auto").route({**elsewhere.endpoints, **start("zmq").endpoints}).name == "zmq"
+
+
+def test_without_memfd_auto_falls_back_and_says_why(start, monkeypatch, caplog):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert ferry(start("auto"), start("auto")) == "zmq"
+    assert "no memfd_create, which needs Linux; using zmq alone" in caplog.text
+
+
+def test_without_memfd_shm_is_refused(start, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with pytest.raises(TransportError, match=r"the shm transport cannot start: .* needs Linux"):
+        start("shm")
+
+
+@pytest.mark.parametrize("choice", ["auto", "zmq"])
+def test_a_busy_port_is_one_line(start, choice):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        with pytest.raises(TransportError) as raised:
+            start(choice, port=port)
+    assert str(raised.value) == (
+        "the zmq transport cannot start: "
+        f"cannot listen for KV reads on 127.0.0.1:{port}: Address already in use"
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"port": 65536}, "a port is from"), ({"advertise_host": "a b"}, "cannot advertise")],
+)
+def test_impossible_settings_are_refused(start, settings, message):
+    with pytest.raises(TransportError, match=message):
+        start("zmq", **settings)
+
+
+def test_an_unknown_name_lists_the_choices(start):
+    with pytest.raises(TransportError, match=r"named 'tcp'; choose from auto, .*shm, zmq"):
+        start("tcp")
+
+
+@pytest.mark.usefixtures("plug_ins")
+def test_a_plug_in_is_found_by_its_entry_point(start):
+    assert ferry(start("pigeon"), start("pigeon")) == "pigeon"
+
+
+@pytest.mark.usefixtures("plug_ins")
+def test_a_plug_in_that_cannot_load_is_named(start):
+    with pytest.raises(TransportError, match="the dodo transport cannot start: No module named"):
+        start("dodo")

@@ -1,0 +1,85 @@
+"""The wire format. Parsers return None for anything that is not well formed.
+
+A request is one frame: the source's token, a serial number and a list of extents. Its reply is a
+header frame with that serial number and a status, then, if all is well, a frame for each extent.
+"""
+
+import enum
+import struct
+from typing import NamedTuple, Self
+
+TOKEN_BYTES = 16
+MAX_EXTENTS = 64
+MAX_REPLY_BYTES = 1 << 20
+
+_MAGIC = b"KVZ1"
+_ENDPOINT = struct.Struct(f"<4s{TOKEN_BYTES}sH")
+_REQUEST = struct.Struct(f"<4s{TOKEN_BYTES}sQ")
+_EXTENT = struct.Struct("<IQI")
+_REPLY = struct.Struct("<4sQB")
+_MAX_HOST_BYTES = 255
+
+MAX_REQUEST_BYTES = _REQUEST.size + MAX_EXTENTS * _EXTENT.size
+
+
+class Endpoint(NamedTuple):
+    token: bytes
+    """Random for each start, which tells a process from a later one on the same port."""
+    host: str
+    port: int
+
+    def pack(self) -> bytes:
+        return _ENDPOINT.pack(_MAGIC, self.token, self.port) + self.host.encode()
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self | None:
+        host = data[_ENDPOINT.size :]
+        if not data.startswith(_MAGIC) or not 0 < len(host) <= _MAX_HOST_BYTES:
+            return None
+        _, token, port = _ENDPOINT.unpack_from(data)
+        if not port or not all(ord("!") <= byte <= ord("~") for byte in host):
+            return None
+        return cls(token, host.decode(), port)
+
+
+class Request(NamedTuple):
+    token: bytes
+    serial: int
+    extents: list[tuple[int, int, int]]
+    """Region, offset and length."""
+
+    def pack(self) -> bytes:
+        extents = b"".join(_EXTENT.pack(*extent) for extent in self.extents)
+        return _REQUEST.pack(_MAGIC, self.token, self.serial) + extents
+
+    @classmethod
+    def parse(cls, frame: bytes) -> Self | None:
+        count, remainder = divmod(len(frame) - _REQUEST.size, _EXTENT.size)
+        if not frame.startswith(_MAGIC) or remainder or not 0 < count <= MAX_EXTENTS:
+            return None
+        _, token, serial = _REQUEST.unpack_from(frame)
+        extents = list(_EXTENT.iter_unpack(frame[_REQUEST.size :]))
+        if sum(length for _, _, length in extents) > MAX_REPLY_BYTES:
+            return None
+        return cls(token, serial, extents)
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    WRONG_TOKEN = 1
+    OUT_OF_BOUNDS = 2
+
+
+class Reply(NamedTuple):
+    serial: int
+    status: Status
+
+    def pack(self) -> bytes:
+        return _REPLY.pack(_MAGIC, self.serial, self.status)
+
+    @classmethod
+    def parse(cls, frame: bytes) -> Self | None:
+        if not frame.startswith(_MAGIC) or len(frame) != _REPLY.size:
+            return None
+        _, serial, status = _REPLY.unpack(frame)
+        return cls(serial, Status(status)) if status < len(Status) else None

@@ -1,0 +1,71 @@
+"""Answers readers' requests, straight out of the regions."""
+
+import contextlib
+import hmac
+import secrets
+import threading
+from collections.abc import Sequence
+
+import zmq
+
+from kvferry_common.addresses import join_address
+from kvferry_transport.base import TransportError
+from kvferry_transport.region import Region
+from kvferry_transport.spans import fits
+from kvferry_transport.zmq.frames import MAX_REQUEST_BYTES, TOKEN_BYTES, Reply, Request, Status
+from kvferry_transport.zmq.sockets import discard_rest, open_socket, resolve
+
+
+class Server:
+    """Serves until its context is terminated, and keeps no state for a reader.
+
+    A ROUTER socket never waits: it drops replies to a reader whose queue is full. So a stuck
+    reader stalls nobody, and holds one short queue, whose large frames only point into the regions.
+    """
+
+    def __init__(
+        self, context: zmq.SyncContext, regions: Sequence[Region], host: str, port: int
+    ) -> None:
+        self.token = secrets.token_bytes(TOKEN_BYTES)
+        self._views = [region.view for region in regions]
+        self._sizes = [view.nbytes for view in self._views]
+        self._socket = open_socket(context, zmq.ROUTER, MAX_REQUEST_BYTES)
+        self.port = self._bind(host, port)
+        self._thread = threading.Thread(target=self._run, name="kv-serve", daemon=True)
+        self._thread.start()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _bind(self, host: str, port: int) -> int:
+        failure = f"cannot listen for KV reads on {join_address(host, port)}"
+        if not 0 <= port < 65536:
+            raise TransportError(f"{failure}: a port is from 0 to 65535")
+        try:
+            address = resolve(host)[0]
+            self._socket.ipv6 = ":" in address
+            self._socket.bind(f"tcp://{join_address(address, port)}")
+        except zmq.ZMQError as error:
+            raise TransportError(f"{failure}: {zmq.strerror(error.errno or 0)}") from error
+        except OSError as error:
+            raise TransportError(f"{failure}: {error}") from error
+        return int(self._socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def _run(self) -> None:
+        with self._socket, contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                reader = self._socket.recv()
+                request = Request.parse(self._socket.recv())
+                discard_rest(self._socket)
+                if request:
+                    self._socket.send_multipart([reader, *self._answer(request)], copy=False)
+
+    def _answer(self, request: Request) -> list[bytes | memoryview]:
+        if not hmac.compare_digest(request.token, self.token):
+            return [Reply(request.serial, Status.WRONG_TOKEN).pack()]
+        if not all(fits(self._sizes, *extent) for extent in request.extents):
+            return [Reply(request.serial, Status.OUT_OF_BOUNDS).pack()]
+        return [
+            Reply(request.serial, Status.OK).pack(),
+            *(self._views[region][at : at + length] for region, at, length in request.extents),
+        ]
