@@ -1,0 +1,41 @@
+"""How KV lies in a pool's memory, which is also how it travels between workers.
+
+    [block][KV head][layer][page]  ->  keys [head_dim][16 tokens], then values [16 tokens][head_dim]
+
+A block's head is one run across all layers, so transfers are long and can be split by head. Keys
+are transposed so that attention scores 16 tokens with each vector operation.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+PAGE_TOKENS = 16
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float16": np.dtype(np.float16),
+    "float32": np.dtype(np.float32),
+}
+
+_SLACK_BYTES = 4096
+"""Kernels read whole vectors, which may reach past the last value."""
+
+
+@dataclass(frozen=True)
+class KvLayout:
+    layers: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    dtype: str
+
+    @property
+    def block_bytes(self) -> int:
+        values = self.kv_heads * self.layers * self.block_size * 2 * self.head_dim
+        return values * DTYPES[self.dtype].itemsize
+
+    def pool_bytes(self, blocks: int) -> int:
+        return blocks * self.block_bytes + _SLACK_BYTES

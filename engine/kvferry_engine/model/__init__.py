@@ -1,0 +1,1 @@
+"""What a checkpoint says: the model's shape and its tensors. Nothing here computes."""
