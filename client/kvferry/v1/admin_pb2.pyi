@@ -19,6 +19,71 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class DrainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DrainResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
+
+@_typing.final
+class SetRoleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """"prefill" or "decode"."""
+    def __init__(
+        self,
+        *,
+        role: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetRoleRequest: _TypeAlias = SetRoleRequest  # noqa: Y015
+
+@_typing.final
+class SetRoleResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetRoleResponse: _TypeAlias = SetRoleResponse  # noqa: Y015
+
+@_typing.final
 class StatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -75,12 +140,16 @@ class WorkerStatus(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     FAILED_FETCHES_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    AVOIDED_SOURCES_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """The worker's gRPC address."""
     role: _builtins.str
     """"prefill" or "decode"."""
     state: _builtins.str
-    """"ready", or "incompatible" for a worker that the coordinator cannot use."""
+    """"ready"; "draining"; "stuck" in a step or a transfer; "down"; or "incompatible", with a protocol
+    or a tokenizer that is not the coordinator's.
+    """
     running: _builtins.int
     """Sequences that the worker has accepted and not finished, queued ones included."""
     pinned_blocks: _builtins.int
@@ -104,6 +173,12 @@ class WorkerStatus(_message.Message):
     """Fetches that failed, so that their tokens were recomputed."""
     pid: _builtins.int
     """The worker's process id on its own host."""
+    weights: _builtins.str
+    """A digest of its weights. A request stays among workers with the same."""
+    @_builtins.property
+    def avoided_sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Workers that the coordinator no longer pairs with this one, because transfers kept failing."""
+
     def __init__(
         self,
         *,
@@ -123,10 +198,12 @@ class WorkerStatus(_message.Message):
         preemptions: _builtins.int = ...,
         failed_fetches: _builtins.int = ...,
         pid: _builtins.int = ...,
+        weights: _builtins.str = ...,
+        avoided_sources: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cached_blocks", b"cached_blocks", "failed_fetches", b"failed_fetches", "generated_tokens", b"generated_tokens", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pending_prefill_tokens", b"pending_prefill_tokens", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "avoided_sources", b"avoided_sources", "cached_blocks", b"cached_blocks", "failed_fetches", b"failed_fetches", "generated_tokens", b"generated_tokens", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pending_prefill_tokens", b"pending_prefill_tokens", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "waiting", b"waiting", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,16 @@ class AdminServiceStub:
                 request_serializer=kvferry_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=kvferry_dot_v1_dot_admin__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/kvferry.v1.AdminService/Drain',
+                request_serializer=kvferry_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+                response_deserializer=kvferry_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+                _registered_method=True)
+        self.SetRole = channel.unary_unary(
+                '/kvferry.v1.AdminService/SetRole',
+                request_serializer=kvferry_dot_v1_dot_admin__pb2.SetRoleRequest.SerializeToString,
+                response_deserializer=kvferry_dot_v1_dot_admin__pb2.SetRoleResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -53,6 +63,20 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Makes the worker that is called hand its sequences to its peers and exit, as SIGTERM does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetRole(self, request, context):
+        """Changes the role of the worker that is called. Its weights and its cache stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +84,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=kvferry_dot_v1_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=kvferry_dot_v1_dot_admin__pb2.StatusResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=kvferry_dot_v1_dot_admin__pb2.DrainRequest.FromString,
+                    response_serializer=kvferry_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
+            'SetRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRole,
+                    request_deserializer=kvferry_dot_v1_dot_admin__pb2.SetRoleRequest.FromString,
+                    response_serializer=kvferry_dot_v1_dot_admin__pb2.SetRoleResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +124,60 @@ class AdminService:
             '/kvferry.v1.AdminService/Status',
             kvferry_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
             kvferry_dot_v1_dot_admin__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvferry.v1.AdminService/Drain',
+            kvferry_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+            kvferry_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvferry.v1.AdminService/SetRole',
+            kvferry_dot_v1_dot_admin__pb2.SetRoleRequest.SerializeToString,
+            kvferry_dot_v1_dot_admin__pb2.SetRoleResponse.FromString,
             options,
             channel_credentials,
             insecure,

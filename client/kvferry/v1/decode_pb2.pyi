@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvferry.v1 import sequence_pb2 as _sequence_pb2
 import builtins as _builtins
 import sys
@@ -19,12 +20,37 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _FetchOutcome:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FetchOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FetchOutcome.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FETCH_OUTCOME_UNSPECIFIED: _FetchOutcome.ValueType  # 0
+    FETCH_OUTCOME_FETCHED: _FetchOutcome.ValueType  # 1
+    FETCH_OUTCOME_UNUSABLE: _FetchOutcome.ValueType  # 2
+    """The lease was gone, the ticket was for something else, or there was no room."""
+    FETCH_OUTCOME_TRANSFER_FAILED: _FetchOutcome.ValueType  # 3
+    """The source could not be reached, or its bytes did not arrive whole."""
+
+class FetchOutcome(_FetchOutcome, metaclass=_FetchOutcomeEnumTypeWrapper): ...
+
+FETCH_OUTCOME_UNSPECIFIED: FetchOutcome.ValueType  # 0
+FETCH_OUTCOME_FETCHED: FetchOutcome.ValueType  # 1
+FETCH_OUTCOME_UNUSABLE: FetchOutcome.ValueType  # 2
+"""The lease was gone, the ticket was for something else, or there was no room."""
+FETCH_OUTCOME_TRANSFER_FAILED: FetchOutcome.ValueType  # 3
+"""The source could not be reached, or its bytes did not arrive whole."""
+Global___FetchOutcome: _TypeAlias = FetchOutcome  # noqa: Y015
+
 @_typing.final
 class DecodeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     START_FIELD_NUMBER: _builtins.int
     APPEND_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
+    YIELD_SEQUENCE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def start(self) -> Global___Start:
         """The first message."""
@@ -33,17 +59,25 @@ class DecodeRequest(_message.Message):
     def append(self) -> Global___Append:
         """The second, if Start promised one."""
 
+    @_builtins.property
+    def offer(self) -> Global___Offer: ...
+    @_builtins.property
+    def yield_sequence(self) -> Global___Yield:
+        """The last."""
+
     def __init__(
         self,
         *,
         start: Global___Start | None = ...,
         append: Global___Append | None = ...,
+        offer: Global___Offer | None = ...,
+        yield_sequence: Global___Yield | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["append", b"append", "command", b"command", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["append", b"append", "command", b"command", "offer", b"offer", "start", b"start", "yield_sequence", b"yield_sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["append", b"append", "command", b"command", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["append", b"append", "command", b"command", "offer", b"offer", "start", b"start", "yield_sequence", b"yield_sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "append"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "append", "offer", "yield_sequence"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -56,10 +90,18 @@ class Start(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
     AWAIT_APPEND_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    CACHE_PEER_FIELD_NUMBER: _builtins.int
     ticket: _builtins.bytes
     """Where the sequence's KV can be fetched. A ticket that fails costs only time."""
     await_append: _builtins.bool
-    """Another worker is choosing the next token: get ready, and wait for Append."""
+    """Another worker is still choosing tokens: get ready, and wait for Append."""
+    incarnation: _builtins.str
+    """If set, a worker of any other incarnation refuses with FAILED_PRECONDITION, as does one that
+    is draining.
+    """
+    cache_peer: _builtins.str
+    """In place of a ticket: the address of a worker whose cache holds more of the sequence."""
     @_builtins.property
     def sequence(self) -> _sequence_pb2.Sequence: ...
     def __init__(
@@ -68,10 +110,12 @@ class Start(_message.Message):
         sequence: _sequence_pb2.Sequence | None = ...,
         ticket: _builtins.bytes = ...,
         await_append: _builtins.bool = ...,
+        incarnation: _builtins.str = ...,
+        cache_peer: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["await_append", b"await_append", "sequence", b"sequence", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["await_append", b"await_append", "cache_peer", b"cache_peer", "incarnation", b"incarnation", "sequence", b"sequence", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -84,50 +128,28 @@ class Append(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.bytes
+    """Where their KV can be fetched, if it has been computed."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        ticket: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Append: _TypeAlias = Append  # noqa: Y015
 
 @_typing.final
-class DecodeResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TOKENS_FIELD_NUMBER: _builtins.int
-    FETCH_ENDED_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def tokens(self) -> _sequence_pb2.TokenBatch: ...
-    @_builtins.property
-    def fetch_ended(self) -> Global___FetchEnded: ...
-    def __init__(
-        self,
-        *,
-        tokens: _sequence_pb2.TokenBatch | None = ...,
-        fetch_ended: Global___FetchEnded | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fetch_ended", b"fetch_ended", "tokens", b"tokens"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fetch_ended", b"fetch_ended", "tokens", b"tokens"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["tokens", "fetch_ended"]  # noqa: Y015
-    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
-
-Global___DecodeResponse: _TypeAlias = DecodeResponse  # noqa: Y015
-
-@_typing.final
-class FetchEnded(_message.Message):
-    """The worker has no more use for the ticket, whether the fetch worked or not."""
+class Offer(_message.Message):
+    """Asks for a ticket to the full blocks so far. Decoding goes on."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -137,6 +159,79 @@ class FetchEnded(_message.Message):
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class Yield(_message.Message):
+    """Stops between steps, and asks for a ticket to all KV. The call stays open while its lease lasts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Yield: _TypeAlias = Yield  # noqa: Y015
+
+@_typing.final
+class DecodeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    FETCH_ENDED_FIELD_NUMBER: _builtins.int
+    OFFERED_FIELD_NUMBER: _builtins.int
+    YIELDED_FIELD_NUMBER: _builtins.int
+    offered: _builtins.bytes
+    """The tickets that answer Offer and Yield. They follow all the tokens that they cover."""
+    yielded: _builtins.bytes
+    @_builtins.property
+    def tokens(self) -> _sequence_pb2.TokenBatch: ...
+    @_builtins.property
+    def fetch_ended(self) -> Global___FetchEnded:
+        """One for each ticket that the worker was given."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _sequence_pb2.TokenBatch | None = ...,
+        fetch_ended: Global___FetchEnded | None = ...,
+        offered: _builtins.bytes = ...,
+        yielded: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fetch_ended", b"fetch_ended", "offered", b"offered", "tokens", b"tokens", "yielded", b"yielded"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fetch_ended", b"fetch_ended", "offered", b"offered", "tokens", b"tokens", "yielded", b"yielded"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["tokens", "fetch_ended", "offered", "yielded"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___DecodeResponse: _TypeAlias = DecodeResponse  # noqa: Y015
+
+@_typing.final
+class FetchEnded(_message.Message):
+    """The worker has no more use for the ticket. It computes whatever it could not fetch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    outcome: Global___FetchOutcome.ValueType
+    def __init__(
+        self,
+        *,
+        outcome: Global___FetchOutcome.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

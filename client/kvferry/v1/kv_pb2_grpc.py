@@ -40,6 +40,11 @@ class KvServiceStub:
                 request_serializer=kvferry_dot_v1_dot_kv__pb2.FetchRequest.SerializeToString,
                 response_deserializer=kvferry_dot_v1_dot_kv__pb2.FetchResponse.FromString,
                 _registered_method=True)
+        self.Export = channel.unary_stream(
+                '/kvferry.v1.KvService/Export',
+                request_serializer=kvferry_dot_v1_dot_kv__pb2.ExportRequest.SerializeToString,
+                response_deserializer=kvferry_dot_v1_dot_kv__pb2.ExportResponse.FromString,
+                _registered_method=True)
 
 
 class KvServiceServicer:
@@ -47,11 +52,18 @@ class KvServiceServicer:
     """
 
     def Fetch(self, request_iterator, context):
-        """Reads under a lease, which cannot end while the call is open.
+        """Reads under a lease, which each message from the reader renews.
 
-        The reader sends Open. The source announces ranges as it computes them. Having copied what it
-        needs, the reader sends Confirm, and trusts the bytes only once Confirmed comes back.
-        NOT_FOUND: the lease is gone. ABORTED: the source gave up the sequence.
+        The reader sends Open, then Read once it has room. The source announces ranges as it computes
+        them. Having copied them, the reader sends Confirm, and trusts the bytes only once Confirmed
+        comes back. NOT_FOUND: the lease is gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Export(self, request, context):
+        """Sends a ticket for as much of a prefix as the cache holds. The lease ends with the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -64,6 +76,11 @@ def add_KvServiceServicer_to_server(servicer, server):
                     servicer.Fetch,
                     request_deserializer=kvferry_dot_v1_dot_kv__pb2.FetchRequest.FromString,
                     response_serializer=kvferry_dot_v1_dot_kv__pb2.FetchResponse.SerializeToString,
+            ),
+            'Export': grpc.unary_stream_rpc_method_handler(
+                    servicer.Export,
+                    request_deserializer=kvferry_dot_v1_dot_kv__pb2.ExportRequest.FromString,
+                    response_serializer=kvferry_dot_v1_dot_kv__pb2.ExportResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -94,6 +111,33 @@ class KvService:
             '/kvferry.v1.KvService/Fetch',
             kvferry_dot_v1_dot_kv__pb2.FetchRequest.SerializeToString,
             kvferry_dot_v1_dot_kv__pb2.FetchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Export(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvferry.v1.KvService/Export',
+            kvferry_dot_v1_dot_kv__pb2.ExportRequest.SerializeToString,
+            kvferry_dot_v1_dot_kv__pb2.ExportResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,12 +34,14 @@ class KvServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> KvServiceAsyncStub: ...
     Fetch: _grpc.StreamStreamMultiCallable[_kv_pb2.FetchRequest, _kv_pb2.FetchResponse]
-    """Reads under a lease, which cannot end while the call is open.
+    """Reads under a lease, which each message from the reader renews.
 
-    The reader sends Open. The source announces ranges as it computes them. Having copied what it
-    needs, the reader sends Confirm, and trusts the bytes only once Confirmed comes back.
-    NOT_FOUND: the lease is gone. ABORTED: the source gave up the sequence.
+    The reader sends Open, then Read once it has room. The source announces ranges as it computes
+    them. Having copied them, the reader sends Confirm, and trusts the bytes only once Confirmed
+    comes back. NOT_FOUND: the lease is gone.
     """
+    Export: _grpc.UnaryStreamMultiCallable[_kv_pb2.ExportRequest, _kv_pb2.ExportResponse]
+    """Sends a ticket for as much of a prefix as the cache holds. The lease ends with the call."""
 
 @_typing.type_check_only
 class KvServiceAsyncStub(KvServiceStub):
@@ -47,12 +49,14 @@ class KvServiceAsyncStub(KvServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Fetch: _aio.StreamStreamMultiCallable[_kv_pb2.FetchRequest, _kv_pb2.FetchResponse]  # type: ignore[assignment]
-    """Reads under a lease, which cannot end while the call is open.
+    """Reads under a lease, which each message from the reader renews.
 
-    The reader sends Open. The source announces ranges as it computes them. Having copied what it
-    needs, the reader sends Confirm, and trusts the bytes only once Confirmed comes back.
-    NOT_FOUND: the lease is gone. ABORTED: the source gave up the sequence.
+    The reader sends Open, then Read once it has room. The source announces ranges as it computes
+    them. Having copied them, the reader sends Confirm, and trusts the bytes only once Confirmed
+    comes back. NOT_FOUND: the lease is gone.
     """
+    Export: _aio.UnaryStreamMultiCallable[_kv_pb2.ExportRequest, _kv_pb2.ExportResponse]  # type: ignore[assignment]
+    """Sends a ticket for as much of a prefix as the cache holds. The lease ends with the call."""
 
 class KvServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every worker."""
@@ -63,11 +67,19 @@ class KvServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_kv_pb2.FetchRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kv_pb2.FetchResponse], _abc.AsyncIterator[_kv_pb2.FetchResponse]]:
-        """Reads under a lease, which cannot end while the call is open.
+        """Reads under a lease, which each message from the reader renews.
 
-        The reader sends Open. The source announces ranges as it computes them. Having copied what it
-        needs, the reader sends Confirm, and trusts the bytes only once Confirmed comes back.
-        NOT_FOUND: the lease is gone. ABORTED: the source gave up the sequence.
+        The reader sends Open, then Read once it has room. The source announces ranges as it computes
+        them. Having copied them, the reader sends Confirm, and trusts the bytes only once Confirmed
+        comes back. NOT_FOUND: the lease is gone.
         """
+
+    @_abc_1.abstractmethod
+    def Export(
+        self,
+        request: _kv_pb2.ExportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_kv_pb2.ExportResponse], _abc.AsyncIterator[_kv_pb2.ExportResponse]]:
+        """Sends a ticket for as much of a prefix as the cache holds. The lease ends with the call."""
 
 def add_KvServiceServicer_to_server(servicer: KvServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -22,16 +22,26 @@ class PrefillRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SEQUENCE_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    CACHE_PEER_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """If set, a worker of any other incarnation refuses with FAILED_PRECONDITION, as does one that
+    is draining.
+    """
+    cache_peer: _builtins.str
+    """The address of a worker whose cache holds more of the sequence."""
     @_builtins.property
     def sequence(self) -> _sequence_pb2.Sequence: ...
     def __init__(
         self,
         *,
         sequence: _sequence_pb2.Sequence | None = ...,
+        incarnation: _builtins.str = ...,
+        cache_peer: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_peer", b"cache_peer", "incarnation", b"incarnation", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -185,7 +185,7 @@ class TokenBatch(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
-    """Prompt tokens that this worker found in its prefix cache."""
+    """Prompt tokens that this worker did not have to compute."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     def __init__(

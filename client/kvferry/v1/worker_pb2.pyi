@@ -3,8 +3,10 @@
 isort:skip_file
 How coordinators learn about workers."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from kvferry.v1 import admin_pb2 as _admin_pb2
 import builtins as _builtins
 import sys
@@ -38,21 +40,31 @@ class WatchResponse(_message.Message):
 
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def description(self) -> Global___WorkerDescription:
         """In the first message only."""
 
     @_builtins.property
     def status(self) -> _admin_pb2.WorkerStatus: ...
+    @_builtins.property
+    def cached(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Chain hashes of the blocks that entered and left the prefix cache since the last message."""
+
+    @_builtins.property
+    def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
         description: Global___WorkerDescription | None = ...,
         status: _admin_pb2.WorkerStatus | None = ...,
+        cached: _abc.Iterable[_builtins.bytes] | None = ...,
+        evicted: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "description", b"description", "evicted", b"evicted", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -68,11 +80,14 @@ class WorkerDescription(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     incarnation: _builtins.str
     """Changes each time that the worker starts."""
     max_sequence_tokens: _builtins.int
     """The longest sequence, prompt and answer together, that fits its context and its pool."""
+    max_sequences: _builtins.int
+    """With this many sequences, running or queued, it refuses new ones."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     def __init__(
@@ -82,10 +97,11 @@ class WorkerDescription(_message.Message):
         incarnation: _builtins.str = ...,
         fingerprint: Global___Fingerprint | None = ...,
         max_sequence_tokens: _builtins.int = ...,
+        max_sequences: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_sequence_tokens", b"max_sequence_tokens", "protocol_version", b"protocol_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

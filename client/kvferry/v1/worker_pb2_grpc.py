@@ -47,7 +47,7 @@ class WorkerServiceServicer:
     """
 
     def Watch(self, request, context):
-        """Streams the worker's state twice a second. The messages double as its heartbeat.
+        """Streams the worker's state at least twice a second. The messages double as its heartbeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,7 +34,7 @@ class WorkerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     Watch: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchRequest, _worker_pb2.WatchResponse]
-    """Streams the worker's state twice a second. The messages double as its heartbeat."""
+    """Streams the worker's state at least twice a second. The messages double as its heartbeat."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -42,7 +42,7 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Watch: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchRequest, _worker_pb2.WatchResponse]  # type: ignore[assignment]
-    """Streams the worker's state twice a second. The messages double as its heartbeat."""
+    """Streams the worker's state at least twice a second. The messages double as its heartbeat."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every worker."""
@@ -53,6 +53,6 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.WatchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.WatchResponse], _abc.AsyncIterator[_worker_pb2.WatchResponse]]:
-        """Streams the worker's state twice a second. The messages double as its heartbeat."""
+        """Streams the worker's state at least twice a second. The messages double as its heartbeat."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -39,5 +39,7 @@ class DeadlineExceededError(RequestError):
     code = grpc.StatusCode.DEADLINE_EXCEEDED
 
 
-class AbortedError(RequestError):
-    code = grpc.StatusCode.ABORTED
+class RefusedError(RequestError):
+    """This server will not do it, though another may. Nothing was started."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION

@@ -39,6 +39,11 @@ def new_server() -> grpc.aio.Server:
             # Clients may ping every 10 s; half of that allows for jitter.
             ("grpc.http2.min_ping_interval_without_data_ms", 5000),
             ("grpc.keepalive_permit_without_calls", 1),
+            # A caller that is frozen or cut off never cancels, so it is pinged to free its calls.
+            ("grpc.keepalive_time_ms", 10_000),
+            ("grpc.keepalive_timeout_ms", 10_000),
+            ("grpc.http2.ping_timeout_ms", 10_000),
+            ("grpc.http2.max_pings_without_data", 0),
         )
     )
 

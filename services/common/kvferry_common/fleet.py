@@ -1,0 +1,19 @@
+"""The words in which workers describe themselves."""
+
+from enum import StrEnum
+
+HEARTBEAT_S = 0.5
+"""The longest that a healthy peer stays silent."""
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class State(StrEnum):
+    READY = "ready"
+    DRAINING = "draining"
+    STUCK = "stuck"
+    DOWN = "down"
+    INCOMPATIBLE = "incompatible"
