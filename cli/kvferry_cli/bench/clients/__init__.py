@@ -1,0 +1,1 @@
+"""One streaming client for each protocol."""

@@ -1,0 +1,38 @@
+"""What the driver needs from a protocol."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kvferry_cli.bench.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class ClientSettings:
+    model: str | None = None
+    api_key: str | None = None
+    extra_body: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+
+
+class Usage(NamedTuple):
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+class Client(ABC):
+    @abstractmethod
+    async def generate(
+        self, prompt: Prompt, max_tokens: int, on_tokens: Callable[[int], None]
+    ) -> Usage:
+        """Streams a greedy answer of full length, and reports each chunk's size as it arrives.
+
+        Raises RequestFailedError. Cancelling it cancels the request on the server.
+        """
+
+    @abstractmethod
+    async def close(self) -> None: ...
