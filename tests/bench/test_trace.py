@@ -30,7 +30,7 @@ def test_requests_are_sorted_and_timed_from_the_earliest(read, encoding, newline
 
 
 def test_equal_hash_ids_give_equal_blocks(read):
-    shapes = [(1100, [1, 2, 3]), (600, [1, 2]), (1100, [1]), (1100, None)]
+    shapes = [(1100, [1, 2, 3]), (600, [1, 2.0]), (1100, [1]), (1100, None)]
     arrivals = read("\n".join(line(input_length=n, hash_ids=ids) for n, ids in shapes))
     prompts = [Prompts("seed").build(arrival.prompt) for arrival in arrivals]
     assert [len(prompt) for prompt in prompts] == [1100, 600, 1100, 1100]

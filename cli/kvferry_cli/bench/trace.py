@@ -43,7 +43,7 @@ def _read_text(path: Path) -> str:
 
 def _parse(line: str, number: int) -> Arrival:
     try:
-        entry = json.loads(line)
+        entry = json.loads(line, parse_float=_parse_float)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"not JSON ({error.msg}, column {error.colno}); write one object on each line"
@@ -55,6 +55,12 @@ def _parse(line: str, number: int) -> Arrival:
     at_s = _number(entry, "timestamp", 0, _MAX_TIMESTAMP_MS) / 1000
     prompt = _segments(entry.get("hash_ids"), _count(entry, "input_length"), number)
     return Arrival(at_s, prompt, _count(entry, "output_length"))
+
+
+def _parse_float(text: str) -> float:
+    """Data frames write 3 as 3.0."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _number(entry: dict[str, Any], name: str, least: int, most: int) -> float:
@@ -70,7 +76,7 @@ def _number(entry: dict[str, Any], name: str, least: int, most: int) -> float:
 
 def _count(entry: dict[str, Any], name: str) -> int:
     value = _number(entry, name, 1, _MAX_TOKENS)
-    if not value.is_integer():
+    if value % 1:
         raise ValueError(f"{name} must be a whole number, not {value}")
     return int(value)
 
