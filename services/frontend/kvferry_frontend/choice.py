@@ -1,0 +1,94 @@
+"""One answer to one prompt: tokens in, text out."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvferry_common.tokens import FinishReason, Logprobs, SequenceRequest, TokenBatch
+from kvferry_frontend.text.detokenizer import Detokenizer
+from kvferry_frontend.text.stop_strings import StopScanner
+from kvferry_frontend.text.vocabulary import Vocabulary
+
+
+class ScoredToken(NamedTuple):
+    id: int
+    text_offset: int
+    """Characters of the answer that come before this token."""
+    logprobs: Logprobs
+
+
+class Delta(NamedTuple):
+    """What a choice has gained. The text lags while a character or a stop string is open."""
+
+    choice: int
+    text: str
+    token_ids: Sequence[int]
+    scores: Sequence[ScoredToken]
+    """One for each token, if logprobs were asked for."""
+    finish_reason: FinishReason | None
+
+
+class Choice:
+    def __init__(
+        self, index: int, sequence: SequenceRequest, stop: Sequence[str], vocabulary: Vocabulary
+    ) -> None:
+        self.index = index
+        self.sequence = sequence
+        self.completion_tokens = 0
+        self.cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self._detokenizer = Detokenizer(vocabulary)
+        self._scanner = StopScanner(stop)
+        self._chars = 0
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether a stop string has ended it, which the source cannot know."""
+        return self._scanner.found
+
+    def advance(self, batch: TokenBatch) -> Delta:
+        """Takes a token at a time, so that the answer does not depend on how they were batched."""
+        if not self.completion_tokens:
+            self.cached_tokens = batch.cached_tokens
+        text, token_ids, scores = "", [], []
+        for token_id, position, logprobs, finish_reason in batch.tokens:
+            expected = len(self.sequence.prompt) + self.completion_tokens
+            if position != expected:
+                raise RuntimeError(f"the source gave position {position} in place of {expected}")
+            self.completion_tokens += 1
+            token_ids.append(token_id)
+            if logprobs:
+                scores.append(ScoredToken(token_id, self._chars, logprobs))
+            text += self._release(token_id, finish_reason)
+            if self.finish_reason:
+                break
+        return Delta(self.index, text, token_ids, scores, self.finish_reason)
+
+    def _release(self, token_id: int, finish_reason: FinishReason | None) -> str:
+        text = "" if finish_reason is FinishReason.STOP else self._detokenizer.push(token_id)
+        if finish_reason:
+            text += self._detokenizer.flush()
+        self._chars += len(text)
+        if self.completion_tokens > self.sequence.sampling.min_tokens:
+            text = self._scanner.push(text)
+        if self._scanner.found:
+            self.finish_reason = FinishReason.STOP
+        elif finish_reason:
+            self.finish_reason = finish_reason
+            text += self._scanner.flush()
+        return text
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+def total_usage(choices: Sequence[Choice]) -> Usage:
+    """A prompt counts once, however many choices continue it."""
+    firsts = [choice for choice in choices if choice.sequence.sampling.choice == 0]
+    return Usage(
+        prompt_tokens=sum(len(choice.sequence.prompt) for choice in firsts),
+        completion_tokens=sum(choice.completion_tokens for choice in choices),
+        cached_tokens=sum(choice.cached_tokens for choice in firsts),
+    )

@@ -1,0 +1,1 @@
+"""The OpenAI API and the operational endpoints, over HTTP."""

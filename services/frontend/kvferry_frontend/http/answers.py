@@ -1,0 +1,153 @@
+"""OpenAI's response bodies, whole and in chunks."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from kvferry_frontend.choice import Delta, ScoredToken, Usage
+from kvferry_frontend.http.bodies import Body
+from kvferry_frontend.served_model import ServedModel
+
+Json = dict[str, Any]
+
+# ASCII only, because some clients also split an event stream's lines at U+2028 and U+0085.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+_LOWEST_LOGPROB = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON lacks."""
+
+
+class Answer(ABC):
+    """Formats the deltas of one request."""
+
+    _id_prefix: ClassVar[str]
+    _whole_object: ClassVar[str]
+    _chunk_object: ClassVar[str]
+
+    def __init__(self, request_id: str, model: ServedModel, body: Body) -> None:
+        self._vocabulary = model.vocabulary
+        self._with_token_ids = body.return_token_ids
+        self._head = {
+            "id": f"{self._id_prefix}-{request_id}",
+            "object": self._chunk_object,
+            "created": int(time.time()),
+            "model": model.name,
+        }
+        # All but the choice is the same in every chunk, so it is serialized once.
+        constant = {**self._head, "usage": None} if body.include_usage else self._head
+        self._chunk_start = to_json(constant).removesuffix("}") + ',"choices":['
+
+    def chunk(self, delta: Delta) -> str:
+        return f"{self._chunk_start}{to_json(self._choice(delta, self._chunk_text(delta)))}]}}"
+
+    def usage_chunk(self, usage: Usage) -> str:
+        return to_json({**self._head, "choices": [], "usage": _usage(usage)})
+
+    def whole(self, deltas: Sequence[Delta], usage: Usage) -> str:
+        by_choice: dict[int, list[Delta]] = {}
+        for delta in deltas:
+            by_choice.setdefault(delta.choice, []).append(delta)
+        joined = [_join(by_choice[index]) for index in sorted(by_choice)]
+        choices = [self._choice(delta, self._whole_text(delta)) for delta in joined]
+        return to_json(
+            {**self._head, "object": self._whole_object, "choices": choices, "usage": _usage(usage)}
+        )
+
+    def _choice(self, delta: Delta, text: Json) -> Json:
+        choice = {
+            "index": delta.choice,
+            **text,
+            "logprobs": self._logprobs(delta.scores) if delta.scores else None,
+            "finish_reason": delta.finish_reason,
+        }
+        if self._with_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice
+
+    @abstractmethod
+    def _whole_text(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _chunk_text(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, scores: Sequence[ScoredToken]) -> Json: ...
+
+
+class CompletionAnswer(Answer):
+    _id_prefix = "cmpl"
+    _whole_object = _chunk_object = "text_completion"
+
+    def _whole_text(self, delta: Delta) -> Json:
+        return {"text": delta.text}
+
+    _chunk_text = _whole_text
+
+    def _logprobs(self, scores: Sequence[ScoredToken]) -> Json:
+        label = self._vocabulary.label
+        return {
+            "tokens": [label(score.id) for score in scores],
+            "token_logprobs": [_finite(score.logprobs.chosen) for score in scores],
+            # The chosen token is always among them here, unlike in a chat.
+            "top_logprobs": [
+                {label(id_): _finite(value) for id_, value in (*top, (chosen_id, chosen))}
+                for chosen_id, _, (chosen, top) in scores
+            ],
+            "text_offset": [score.text_offset for score in scores],
+        }
+
+
+class ChatAnswer(Answer):
+    _id_prefix = "chatcmpl"
+    _whole_object = "chat.completion"
+    _chunk_object = "chat.completion.chunk"
+
+    def __init__(self, request_id: str, model: ServedModel, body: Body) -> None:
+        super().__init__(request_id, model, body)
+        self._begun: set[int] = set()
+
+    def _whole_text(self, delta: Delta) -> Json:
+        return {"message": {"role": "assistant", "content": delta.text, "refusal": None}}
+
+    def _chunk_text(self, delta: Delta) -> Json:
+        if delta.choice in self._begun:
+            return {"delta": {"content": delta.text}}
+        self._begun.add(delta.choice)
+        return {"delta": {"role": "assistant", "content": delta.text}}
+
+    def _logprobs(self, scores: Sequence[ScoredToken]) -> Json:
+        content = [
+            {**self._entry(id_, chosen), "top_logprobs": [self._entry(*other) for other in top]}
+            for id_, _, (chosen, top) in scores
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        return {
+            "token": self._vocabulary.label(token_id),
+            "logprob": _finite(logprob),
+            "bytes": list(self._vocabulary.piece(token_id)),
+        }
+
+
+def _join(deltas: Sequence[Delta]) -> Delta:
+    return deltas[-1]._replace(
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+        scores=[score for delta in deltas for score in delta.scores],
+    )
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def _finite(logprob: float) -> float:
+    return max(_LOWEST_LOGPROB, logprob)

@@ -1,0 +1,79 @@
+"""All that the front end knows of a model: its name, its limits and its text."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from tokenizers import Tokenizer
+
+from kvferry_common.errors import StartupError
+from kvferry_common.model_files import ModelFiles
+from kvferry_frontend.text.chat_template import ChatTemplate, read_template_source
+from kvferry_frontend.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    name: str
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
+    longest_token_chars: int
+    chat_template: ChatTemplate | None
+
+    @classmethod
+    def load(cls, files: ModelFiles, name: str, max_model_len: int | None) -> Self:
+        """Raises StartupError."""
+        context_length = files.context_length(max_model_len)
+        vocab_size = files.config_size("vocab_size")
+        tokenizer = _read_tokenizer(files)
+        special_tokens = _read_special_tokens(files)
+        eos_token_ids = _read_eos_token_ids(files)
+        if "eos_token" in special_tokens:
+            # A chat model's turn may end with a token that only its tokenizer names.
+            eos_token_ids.append(tokenizer.token_to_id(special_tokens["eos_token"]))
+        template = read_template_source(files)
+        return cls(
+            name=name,
+            max_model_len=context_length,
+            vocab_size=vocab_size,
+            eos_token_ids=frozenset(
+                id_ for id_ in eos_token_ids if isinstance(id_, int) and 0 <= id_ < vocab_size
+            ),
+            tokenizer=tokenizer,
+            vocabulary=Vocabulary(tokenizer),
+            longest_token_chars=max(map(len, tokenizer.get_vocab())),
+            chat_template=ChatTemplate(template, special_tokens) if template else None,
+        )
+
+
+def _read_tokenizer(files: ModelFiles) -> Tokenizer:
+    path = files.require("tokenizer.json")
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing more specific.
+        raise StartupError(f"cannot read {path}: {error}") from error
+    # Some files keep the settings of a training run, which would silently change a prompt.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _read_special_tokens(files: ModelFiles) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, which chat templates refer to."""
+    tokens = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        for key, value in files.read_optional_json(name).items():
+            content = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(content, str):
+                tokens[key] = content
+    return tokens
+
+
+def _read_eos_token_ids(files: ModelFiles) -> list[object]:
+    ids: list[object] = []
+    for name in ("config.json", "generation_config.json"):
+        value = files.read_optional_json(name).get("eos_token_id")
+        ids += value if isinstance(value, list) else [value]
+    return ids

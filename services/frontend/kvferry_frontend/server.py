@@ -1,0 +1,70 @@
+"""The public server of a coordinator or a worker: HTTP and gRPC over one source of tokens."""
+
+import asyncio
+from collections.abc import Sequence
+
+from grpc_reflection.v1alpha import reflection
+
+from kvferry_common.errors import StartupError
+from kvferry_common.rpc import GrpcService, new_server
+from kvferry_common.tokens import TokenSource
+from kvferry_frontend.frontend import Frontend
+from kvferry_frontend.http.app import create_app
+from kvferry_frontend.http.listener import HttpListener
+from kvferry_frontend.ports import bind_grpc, bind_http
+from kvferry_frontend.rpc.generation import generation_service
+from kvferry_frontend.rpc.health import health_service
+from kvferry_frontend.served_model import ServedModel
+
+_FLUSH_S = 1.0
+"""How long an ended request may take to tell its client."""
+
+_GRPC_FLUSH_S = 0.1
+"""Short, because calls such as a watch never end by themselves and always use all of it."""
+
+
+class Server:
+    """Construct it inside a running loop. It installs no signal handler and sets up no logging."""
+
+    def __init__(self, host: str, http_port: int, grpc_port: int) -> None:
+        """Binds both ports (0 picks a free one), so a busy one fails before a model is loaded."""
+        self._http_socket = bind_http(host, http_port)
+        self.http_port: int = self._http_socket.getsockname()[1]
+        self._grpc = new_server()
+        try:
+            self.grpc_port = bind_grpc(self._grpc, host, grpc_port)
+        except StartupError:
+            self._http_socket.close()
+            raise
+        self._running: tuple[Frontend, HttpListener] | None = None
+
+    async def start(
+        self, model: ServedModel, source: TokenSource, services: Sequence[GrpcService] = ()
+    ) -> None:
+        frontend = Frontend(model, source)
+        mounted = [generation_service(frontend), *services]
+        mounted.append(health_service(frontend, [service.name for service in mounted]))
+        for service in mounted:
+            service.add_to_server(service.servicer, self._grpc)
+        names = [service.name for service in mounted]
+        reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], self._grpc)
+        http = HttpListener(create_app(frontend))
+        self._running = frontend, http
+        await self._grpc.start()
+        await http.start(self._http_socket)
+
+    async def stop(self, grace_s: float) -> None:
+        """Refuses new requests at once, lets open ones run for `grace_s`, then cancels all calls.
+
+        Both ports answer until the end, so probes see the drain and the extra services go on.
+        """
+        if self._running:
+            frontend, http = self._running
+            await frontend.drain(grace_s)
+            await frontend.wait_until_idle(_FLUSH_S)
+            await asyncio.gather(http.stop(_FLUSH_S), self._grpc.stop(_GRPC_FLUSH_S))
+        elif self._http_socket.fileno() >= 0:
+            # gRPC gives a port back only from a server that has started.
+            await self._grpc.start()
+            await self._grpc.stop(None)
+        self._http_socket.close()

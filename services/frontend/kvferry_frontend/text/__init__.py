@@ -1,0 +1,1 @@
+"""From messages to text, and from tokens back to text."""

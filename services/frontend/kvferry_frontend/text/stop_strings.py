@@ -1,0 +1,53 @@
+"""Cuts a stream of text at a stop string, none of which may be shown."""
+
+from collections.abc import Sequence
+
+from kvferry_common.errors import InvalidRequestError
+
+# Every token is checked against every string, on the event loop that all streams share.
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 1024
+
+
+def check_stop_strings(stops: Sequence[str]) -> None:
+    if len(stops) > MAX_STOP_STRINGS:
+        raise InvalidRequestError(
+            f"stop may hold at most {MAX_STOP_STRINGS} strings, not {len(stops)}", "stop"
+        )
+    for stop in stops:
+        if not 1 <= len(stop) <= MAX_STOP_CHARS:
+            raise InvalidRequestError(
+                f"a stop string must have 1 to {MAX_STOP_CHARS} characters, not {len(stop)}", "stop"
+            )
+
+
+class StopScanner:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def push(self, text: str) -> str:
+        """The text that is now certain to come before any stop string."""
+        if not self._stops:
+            return text
+        text = self._held + text
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.found, self._held = True, ""
+            return text[: min(starts)]
+        certain = min(_partial_match_start(text, stop) for stop in self._stops)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def flush(self) -> str:
+        """A near miss that the end of the stream has settled."""
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_match_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` that could grow into `stop` begins."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,57 @@
+"""The bytes that each token stands for."""
+
+import re
+
+from tokenizers import Tokenizer
+
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """GPT-2's spelling of bytes: visible ones stand for themselves, the rest follow U+00FF."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    invisible = sorted(set(range(256)).difference(visible))
+    moved = {chr(256 + rank): byte for rank, byte in enumerate(invisible)}
+    return {chr(byte): byte for byte in visible} | moved
+
+
+_BYTE_LEVEL = _byte_level_alphabet()
+
+
+class Vocabulary:
+    """Bytes rather than text, because a token may hold only part of a character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        # Decoders strip a space from the start of a text, so tokens are decoded after an anchor.
+        self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids or [0]
+        self._anchor_chars = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
+        self._pieces: dict[int, bytes] = {}
+
+    def piece(self, token_id: int) -> bytes:
+        """Empty for the ids that only pad a model's vocabulary."""
+        piece = self._pieces.get(token_id)
+        if piece is None:
+            piece = self._pieces[token_id] = self._look_up(token_id)
+        return piece
+
+    def label(self, token_id: int) -> str:
+        """The token's text, or OpenAI's `bytes:` notation if it is not whole characters."""
+        piece = self.piece(token_id)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def _look_up(self, token_id: int) -> bytes:
+        anchored: str = self._tokenizer.decode([*self._anchor, token_id], skip_special_tokens=False)
+        text = anchored[self._anchor_chars :]
+        if "\ufffd" in text:
+            spelling = self._tokenizer.id_to_token(token_id) or ""
+            if match := _BYTE_FALLBACK.fullmatch(spelling):
+                return bytes.fromhex(match[1])
+            if all(char in _BYTE_LEVEL for char in spelling):
+                return bytes(_BYTE_LEVEL[char] for char in spelling)
+        return text.encode()
