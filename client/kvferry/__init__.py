@@ -1,1 +1,40 @@
-"""The kvferry client."""
+"""The kvferry client.
+
+with kvferry.Client("127.0.0.1:50051") as client:
+    print(client.generate("The capital of France is", max_tokens=8).text)
+"""
+
+from kvferry._async_client import AsyncClient
+from kvferry._channel import DEFAULT_ADDRESS
+from kvferry._client import Client
+from kvferry._errors import (
+    DeadlineExceededError,
+    InvalidRequestError,
+    KvferryError,
+    NotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
+from kvferry._requests import Message, Options, Prompt
+from kvferry._results import Candidate, Chunk, Completion, FinishReason, TokenLogprobs, Usage
+
+__all__ = [
+    "DEFAULT_ADDRESS",
+    "AsyncClient",
+    "Candidate",
+    "Chunk",
+    "Client",
+    "Completion",
+    "DeadlineExceededError",
+    "FinishReason",
+    "InvalidRequestError",
+    "KvferryError",
+    "Message",
+    "NotFoundError",
+    "Options",
+    "OverloadedError",
+    "Prompt",
+    "TokenLogprobs",
+    "UnavailableError",
+    "Usage",
+]

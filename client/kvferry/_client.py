@@ -1,0 +1,58 @@
+"""The blocking client."""
+
+from collections.abc import Generator
+from typing import Self, Unpack
+
+import grpc
+
+from kvferry._channel import CHANNEL_OPTIONS, DEFAULT_ADDRESS, trace_metadata
+from kvferry._errors import from_rpc_error
+from kvferry._requests import Options, Prompt, build_request
+from kvferry._results import Chunk, Completion, join_chunks, to_chunk
+from kvferry.v1 import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
+
+
+class Client:
+    """Connects at the first call, and may be shared by threads. Calls raise KvferryError."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, model: str = "") -> None:
+        """With `model`, a server that has another one refuses every request."""
+        self._address = address
+        self._model = model
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._generation = generation_pb2_grpc.GenerationServiceStub(self._channel)
+        self._admin = admin_pb2_grpc.AdminServiceStub(self._channel)
+
+    def generate(
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        """Continues text or token ids, or answers a list of chat messages."""
+        return join_chunks(list(self.stream(prompt, timeout_s=timeout_s, **options)))
+
+    def stream(
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
+    ) -> Generator[Chunk, None, None]:
+        """Like `generate`, piece by piece. Closing or dropping the generator cancels the call."""
+        request = build_request(self._model, prompt, options)
+        call = self._generation.Generate(request, timeout=timeout_s, metadata=trace_metadata())
+        try:
+            yield from map(to_chunk, call)
+        except grpc.RpcError as error:
+            raise from_rpc_error(error, self._address) from None
+        finally:
+            call.cancel()
+
+    def status(self, *, timeout_s: float | None = 10.0) -> admin_pb2.StatusResponse:
+        try:
+            return self._admin.Status(admin_pb2.StatusRequest(), timeout=timeout_s)
+        except grpc.RpcError as error:
+            raise from_rpc_error(error, self._address) from None
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
