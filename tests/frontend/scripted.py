@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-from opentelemetry import trace
-
 from kvferry.v1 import admin_pb2
 from kvferry_common.errors import UnavailableError
 from kvferry_common.tokens import FinishReason, Logprobs, SequenceRequest, Token, TokenBatch
@@ -32,7 +30,6 @@ class ScriptedSource:
         self.workers: list[admin_pb2.WorkerStatus] = []
         self.requests: list[SequenceRequest] = []
         self.deadlines: list[float | None] = []
-        self.spans: list[trace.SpanContext] = []
         self.open = 0
         self.yielded = 0
 
@@ -50,7 +47,6 @@ class ScriptedSource:
     ) -> AsyncGenerator[TokenBatch, None]:
         self.requests.append(request)
         self.deadlines.append(deadline)
-        self.spans.append(trace.get_current_span().get_span_context())
         self.open += 1
         try:
             index, batch = 0, []

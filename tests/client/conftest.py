@@ -1,0 +1,1 @@
+from tests.frontend.serving import address, server, source  # noqa: F401

@@ -1,0 +1,150 @@
+"""Refusals over HTTP: OpenAI's shape, the field and its limit, and nothing sent to the source."""
+
+import asyncio
+import json
+import math
+
+import openai
+import pytest
+
+from kvferry_common.errors import OverloadedError, UnavailableError
+from kvferry_frontend.http.completions import MAX_BODY_BYTES
+from tests.frontend.scripted import until
+from tests.frontend.serving import CONTEXT, HELLO, MODEL
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+
+BAD_VALUES = [
+    (COMPLETIONS, "prompt", "", "empty"),
+    (COMPLETIONS, "prompt", [], "empty"),
+    (COMPLETIONS, "prompt", ["fine", ""], "empty"),
+    (COMPLETIONS, "prompt", None, "a string, a list of token ids"),
+    (COMPLETIONS, "prompt", ["mixed", 1], "a string, a list of token ids"),
+    (COMPLETIONS, "prompt", [1, 49152], "0 to 49151"),
+    (COMPLETIONS, "prompt", [[1], [-1]], "0 to 49151"),
+    (COMPLETIONS, "prompt", [1] * CONTEXT, f"{CONTEXT} tokens, but the context holds {CONTEXT}"),
+    (COMPLETIONS, "prompt", " a" * 9000, f"9000 tokens, but the context holds {CONTEXT}"),
+    (COMPLETIONS, "prompt", "a" * 2_000_000, "2000000 characters"),
+    (COMPLETIONS, "prompt", ["a"] * 129, "at most 128"),
+    (COMPLETIONS, "max_tokens", 0, "at least 1"),
+    (COMPLETIONS, "max_tokens", CONTEXT, f"at most {CONTEXT - 1}"),
+    (COMPLETIONS, "max_tokens", "5", "integer"),
+    (COMPLETIONS, "min_tokens", CONTEXT, "between 0 and"),
+    (COMPLETIONS, "temperature", -1, "at least 0"),
+    (COMPLETIONS, "temperature", math.nan, "finite"),
+    (COMPLETIONS, "top_p", 0, "above 0"),
+    (COMPLETIONS, "top_k", -2, "between 0 and"),
+    (COMPLETIONS, "seed", 2**64, str(2**63 - 1)),
+    (COMPLETIONS, "n", 0, "between 1 and 128"),
+    (COMPLETIONS, "logprobs", 21, "between 0 and 20"),
+    (COMPLETIONS, "logit_bias", {"49152": 1}, "0 to 49151"),
+    (COMPLETIONS, "logit_bias", {"word": 1}, "token ids"),
+    (COMPLETIONS, "stop_token_ids", [-1], "0 to 49151"),
+    (COMPLETIONS, "stop", "", "1 to 1024"),
+    (COMPLETIONS, "stop", ["x"] * 65, "at most 64"),
+    (COMPLETIONS, "cache_salt", "s" * 1025, "at most 1024"),
+    (COMPLETIONS, "stream_options", {"include_usage": "yes"}, "boolean"),
+    (COMPLETIONS, "echo", True, "not supported"),
+    (COMPLETIONS, "suffix", "end", "not supported"),
+    (COMPLETIONS, "best_of", 2, "not supported"),
+    (CHAT, "messages", [], "empty"),
+    (CHAT, "messages", "Hello", "a list"),
+    (CHAT, "messages", [{"role": "robot", "content": "x"}], "one of system"),
+    (CHAT, "messages", [{"role": "user"}], "content"),
+    (CHAT, "messages", [{"role": "user", "content": [IMAGE]}], "text parts"),
+    (CHAT, "messages", [{"role": "assistant", "tool_calls": [{}]}], "tool_calls"),
+    (CHAT, "max_completion_tokens", CONTEXT, f"context holds {CONTEXT}"),
+    (CHAT, "top_logprobs", 21, "between 0 and 20"),
+    (CHAT, "top_logprobs", 2, "needs logprobs"),
+    (CHAT, "tools", [{"type": "function"}], "not supported"),
+    (CHAT, "tool_choice", "required", "not supported"),
+    (CHAT, "response_format", {"type": "json_object"}, "not supported"),
+]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_bad_values(http, source, stream):
+    for path, field, value, limit in BAD_VALUES:
+        body = {"prompt": "x", "messages": HELLO, "stream": stream, field: value}
+        response = await http.post(path, content=json.dumps(body))
+        assert response.status_code == 400, (field, limit)
+        error = response.json()["error"]
+        assert (error["type"], error["param"]) == ("invalid_request_error", field)
+        assert field in error["message"]
+        assert limit in error["message"]
+    assert not source.requests
+
+
+async def test_unsupported_fields_may_ask_for_nothing(http):
+    idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "echo": False}
+    assert (await http.post(CHAT, json={"messages": HELLO, **idle})).status_code == 200
+
+
+async def test_bodies_that_are_not_a_json_object(http):
+    for content in [b"", b"{", b"[]", b"\xff\xfe", rb'{"prompt": "\ud800"}', b"[" * 100_000]:
+        response = await http.post(COMPLETIONS, content=content)
+        assert response.status_code == 400
+        assert "JSON" in response.json()["error"]["message"]
+
+
+async def test_a_body_over_the_limit(http):
+    response = await http.post(COMPLETIONS, content=b" " * (MAX_BODY_BYTES + 1))
+    assert response.status_code == 413
+    assert str(MAX_BODY_BYTES) in response.json()["error"]["message"]
+
+
+async def test_the_pool_limits_a_sequence_too(http, source):
+    source.pool_tokens = 10
+    refused = await http.post(COMPLETIONS, json={"prompt": [1] * 10})
+    assert "KV pool holds 10 tokens" in refused.json()["error"]["message"]
+    served = await http.post(COMPLETIONS, json={"prompt": [1] * 9})
+    assert served.json()["usage"]["total_tokens"] == 10
+
+
+async def test_a_wrong_model_path_or_method(api, http):
+    with pytest.raises(openai.NotFoundError, match=MODEL) as caught:
+        await api.chat.completions.create(model="other", messages=HELLO)
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+    with pytest.raises(openai.NotFoundError, match=MODEL):
+        await api.models.retrieve("other")
+    missing, wrong = await http.post("/v1/embeddings"), await http.get(CHAT)
+    assert (missing.status_code, wrong.status_code, wrong.headers["allow"]) == (404, 405, "POST")
+    assert "/v1/embeddings" in missing.json()["error"]["message"]
+    assert "GET" in wrong.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_failure_before_the_first_token_has_its_own_status(http, source, stream):
+    for error, status in [(OverloadedError("full"), 429), (UnavailableError("gone"), 503)]:
+        source.script = [error]
+        response = await http.post(CHAT, json={"messages": HELLO, "stream": stream, "n": 2})
+        assert (response.status_code, response.headers["retry-after"]) == (status, "1")
+        assert response.json()["error"]["message"] == str(error)
+
+
+async def test_a_failure_after_it_is_an_event(api, source):
+    source.script = [100, UnavailableError("every worker is gone")]
+    stream = await api.chat.completions.create(model=MODEL, messages=HELLO, stream=True)
+    await anext(stream)
+    with pytest.raises(openai.APIError, match="every worker is gone"):
+        await anext(stream)
+
+
+async def test_one_failed_choice_ends_the_others(http, source):
+    source.script = lambda request: [
+        100,
+        OverloadedError("full") if request.sampling.choice == 2 else asyncio.Event(),
+    ]
+    assert (await http.post(COMPLETIONS, json={"prompt": "x", "n": 3})).status_code == 429
+    await until(lambda: source.open == 0)
+
+
+@pytest.mark.parametrize("script", [[KeyError("secret")], [TimeoutError("secret")], [100]])
+async def test_a_broken_source_is_logged_but_not_shown(http, source, caplog, script):
+    source.script = script
+    response = await http.post(COMPLETIONS, json={"prompt": "x"})
+    assert response.status_code == 500
+    request_id = response.headers["x-request-id"]
+    assert response.json()["error"]["message"] == f"internal error in request {request_id}"
+    assert "Traceback" in caplog.text

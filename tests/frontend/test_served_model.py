@@ -1,0 +1,136 @@
+"""Reading a model's description, and encoding prompts with it."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+
+import pytest
+from tokenizers import Tokenizer, processors
+
+from kvferry_common.errors import InvalidRequestError, StartupError
+from kvferry_common.model_files import ModelFiles
+from kvferry_frontend.prompts import Limit, encode_prompt
+from kvferry_frontend.request import Chat, Message
+from kvferry_frontend.served_model import ServedModel
+from tests.frontend.serving import CONTEXT, ids_of, smollm, smollm_files
+
+HI = Chat([Message("user", "Hi")])
+
+DEMANDING_TEMPLATE = """\
+{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% generation %}{{ message | tojson }}{% endgeneration %}
+{% endfor %}
+{% if tools is not none or not strftime_now('%Y') %}tools{% endif %}
+{% if add_generation_prompt %}{{ eos_token }}{% endif %}
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(smollm_files().folder / name, tmp_path / name)
+    return tmp_path
+
+
+def load(folder, max_model_len=None):
+    return ServedModel.load(ModelFiles(folder), "m", max_model_len)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+async def encode(model, prompt):
+    return await encode_prompt(model, prompt, "messages", Limit(CONTEXT, "the context"))
+
+
+@pytest.mark.parametrize("template", [None, DEMANDING_TEMPLATE], ids=["own", "demanding"])
+async def test_chats_are_encoded_as_by_transformers(folder, template):
+    from transformers import PreTrainedTokenizerFast
+
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    model, reference = load(folder), PreTrainedTokenizerFast.from_pretrained(folder)
+    turns = [Message("user", "<b>é語</b> 123"), Message("assistant", " 🦩\n"), Message("user", "")]
+    for messages in (turns, [Message("system", "Be brief. " * 200), *turns]):
+        expected = reference.apply_chat_template(
+            [turn._asdict() for turn in messages], add_generation_prompt=True, return_dict=True
+        )
+        assert await encode(model, Chat(messages)) == expected["input_ids"]
+
+
+async def test_only_plain_text_gains_special_tokens_and_nothing_is_truncated(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing("B $A", special_tokens=[("B", 1)])
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=100)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    model = load(folder)
+    assert await encode(model, "one two three") == [1, *ids_of("one two three")]
+    assert await encode(model, HI) == await encode(smollm(), HI)
+    assert await encode(model, [7, 8]) == [7, 8]
+
+
+async def test_a_long_prompt_is_encoded_while_the_loop_runs():
+    loop_ran = threading.Event()
+
+    class WaitsForTheLoop:
+        def render(self, messages):
+            return "yes" if loop_ran.wait(10) else "no"
+
+    asyncio.get_running_loop().call_soon(loop_ran.set)
+    model = replace(smollm(), chat_template=WaitsForTheLoop())
+    assert await encode(model, Chat([Message("user", "word " * 1000)])) == ids_of("yes")
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ([{"name": "default", "template": "{{ messages.pop() }}"}], "unsafe"),
+    ],
+)
+async def test_chats_that_the_template_cannot_render(folder, template, words):
+    edit(folder / "tokenizer_config.json", chat_template=template)
+    with pytest.raises(InvalidRequestError, match=words):
+        await encode(load(folder), HI)
+
+
+def test_end_tokens_come_from_every_file_that_names_one(folder):
+    edit(folder / "config.json", eos_token_id=5)
+    edit(folder / "tokenizer_config.json", eos_token={"content": "<|endoftext|>"})
+    (folder / "generation_config.json").write_text('{"eos_token_id": [6, 7, 49152]}')
+    model = load(folder, max_model_len=100)
+    assert (model.eos_token_ids, model.max_model_len) == ({0, 5, 6, 7}, 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("tokenizer.json", "{}", "cannot read .*tokenizer.json"),
+        ("chat_template.jinja", "\n{% if %}", "chat template is broken at line 2"),
+        ("config.json", '{"max_position_embeddings": 8}', "vocab_size"),
+    ],
+)
+def test_a_broken_file_is_named_in_one_line(folder, name, content, words):
+    (folder / name).write_text(content)
+    with pytest.raises(StartupError, match=words) as caught:
+        load(folder)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [("kvferry_frontend.server", {"torch", "transformers"}), ("kvferry_cli.chat", {"grpc"})],
+)
+def test_imports_stay_light(module, unwanted):
+    program = f"import sys, {module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not unwanted.intersection(loaded)

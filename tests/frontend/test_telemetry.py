@@ -1,0 +1,107 @@
+"""Spans, metrics and log lines of three requests: one on each protocol, and a refused one."""
+
+import json
+import subprocess
+import sys
+from typing import NamedTuple
+
+import httpx
+import pytest
+from opentelemetry import trace
+from prometheus_client.parser import text_string_to_metric_families
+
+import kvferry
+from tests.frontend.serving import ids_of, smollm_files
+
+PROMPT = "confidential words"
+HTTP_TRACE, GRPC_TRACE, PARENT = 0xA1, 0xB2, 0xC3
+
+
+class Observed(NamedTuple):
+    spans: list[dict]
+    metrics: str
+    log: list[str]
+    http_request_id: str
+
+
+@pytest.fixture(scope="module")
+def observed(pytestconfig) -> Observed:
+    command = [sys.executable, "-m", "tests.frontend.observed_server", smollm_files().folder]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, cwd=pytestconfig.rootpath, text=True, **pipes) as process:
+        http_port, grpc_port = process.stdout.readline().split()
+        caller = trace.SpanContext(GRPC_TRACE, PARENT, False, trace.TraceFlags(1))
+        with (
+            kvferry.Client(f"127.0.0.1:{grpc_port}") as client,
+            trace.use_span(trace.NonRecordingSpan(caller)),
+        ):
+            client.generate([{"role": "user", "content": PROMPT}])
+        with httpx.Client(base_url=f"http://127.0.0.1:{http_port}", trust_env=False) as http:
+            response = http.post(
+                "/v1/completions",
+                json={"prompt": PROMPT, "n": 2, "temperature": 0.5, "stream": True},
+                headers={"traceparent": f"00-{HTTP_TRACE:032x}-{PARENT:016x}-01"},
+            )
+            http.post("/v1/completions", json={"prompt": PROMPT, "model": PROMPT})
+            metrics = http.get("/metrics").text
+        spans, log = process.communicate(timeout=30)
+    return Observed(
+        [json.loads(line) for line in spans.splitlines()],
+        metrics,
+        log.splitlines(),
+        response.headers["x-request-id"],
+    )
+
+
+def spans_of(observed, trace_id):
+    return [span for span in observed.spans if int(span["context"]["trace_id"], 16) == trace_id]
+
+
+@pytest.mark.parametrize(("trace_id", "choices"), [(HTTP_TRACE, 2), (GRPC_TRACE, 1)])
+def test_one_server_span_joins_the_caller_to_the_source(observed, trace_id, choices):
+    *inner, server = spans_of(observed, trace_id)
+    assert (server["kind"], int(server["parent_id"], 16)) == ("SpanKind.SERVER", PARENT)
+    assert [span["parent_id"] for span in inner] == [server["context"]["span_id"]] * choices
+
+
+def test_spans_describe_the_request(observed):
+    expected = {
+        "gen_ai.operation.name": "text_completion",
+        "gen_ai.request.model": "smol",
+        "gen_ai.request.temperature": 0.5,
+        "gen_ai.usage.input_tokens": len(ids_of(PROMPT)),
+        "gen_ai.usage.output_tokens": 6,
+        "gen_ai.response.finish_reasons": ["stop", "stop"],
+    }
+    attributes = spans_of(observed, HTTP_TRACE)[-1]["attributes"]
+    assert {name: attributes[name] for name in expected} == expected
+    assert spans_of(observed, GRPC_TRACE)[-1]["attributes"]["gen_ai.operation.name"] == "chat"
+    [failed] = [span for span in observed.spans if span["status"]["status_code"] == "ERROR"]
+    assert failed["attributes"]["error.type"] == "NotFoundError"
+
+
+def test_metrics(observed):
+    families = text_string_to_metric_families(observed.metrics)
+    samples = [sample for family in families for sample in family.samples]
+
+    def values(name, **labels):
+        return [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+
+    assert values("kvferry_requests_total", outcome="ok") == [1, 1]
+    assert values("kvferry_requests_total", outcome="not_found", protocol="http") == [1]
+    assert values("kvferry_requests_active") == [0]
+    assert values("kvferry_request_duration_seconds_count", outcome="ok") == [2]
+    assert values("kvferry_time_to_first_token_seconds_count") == [2]
+    assert values("kvferry_inter_token_latency_seconds_count") == [6]
+    assert values("kvferry_usage_tokens_total", type="completion") == [9]
+
+
+def test_each_request_logs_one_line_with_its_ids(observed):
+    assert len(observed.log) == 3
+    [line] = [line for line in observed.log if f"trace_id={HTTP_TRACE:032x}" in line]
+    assert f"request_id={observed.http_request_id}" in line
+    assert "outcome=ok" in line
+
+
+def test_the_prompt_appears_nowhere(observed):
+    assert "confidential" not in repr(observed)
