@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 TOKEN_BYTES = 16
 MAX_EXTENTS = 64
-MAX_REPLY_BYTES = 1 << 20
+MAX_REPLY_BYTES = 4 << 20
 
 _MAGIC = b"KVZ1"
 _ENDPOINT = struct.Struct(f"<4s{TOKEN_BYTES}sH")

@@ -23,6 +23,8 @@ from kvferry_transport.zmq.frames import (
 )
 from kvferry_transport.zmq.sockets import WINDOW, discard_rest
 
+_SMALLEST_SPLIT_BYTES = 1 << 20
+
 
 class _Batch(NamedTuple):
     serial: int
@@ -51,7 +53,11 @@ class ZmqLink(Link):
         self._socket = self._connection.socket
 
     def add(self, read: Read) -> None:
-        batches = list(batch_spans(read.spans, MAX_REPLY_BYTES, MAX_EXTENTS))
+        # A request has a fixed cost, but a reply can be copied only once all of it is here. So
+        # replies are as large as they can be while the read still fills the window.
+        share_bytes = -(-sum(span.length for span in read.spans) // WINDOW)
+        reply_bytes = min(max(share_bytes, _SMALLEST_SPLIT_BYTES), MAX_REPLY_BYTES)
+        batches = list(batch_spans(read.spans, reply_bytes, MAX_EXTENTS))
         for spans in batches:
             self._unsent.append(_Batch(next(self._serials), read, spans, spans is batches[-1]))
 
