@@ -8,7 +8,6 @@ import openai
 import pytest
 
 from kvferry_common.errors import OverloadedError, UnavailableError
-from kvferry_frontend.http.completions import MAX_BODY_BYTES
 from tests.frontend.scripted import until
 from tests.frontend.serving import CONTEXT, HELLO, MODEL
 
@@ -40,6 +39,7 @@ BAD_VALUES = [
     (COMPLETIONS, "logprobs", 21, "between 0 and 20"),
     (COMPLETIONS, "logit_bias", {"49152": 1}, "0 to 49151"),
     (COMPLETIONS, "logit_bias", {"word": 1}, "token ids"),
+    (COMPLETIONS, "logit_bias", {"5": None}, "numbers"),
     (COMPLETIONS, "stop_token_ids", [-1], "0 to 49151"),
     (COMPLETIONS, "stop", "", "1 to 1024"),
     (COMPLETIONS, "stop", ["x"] * 65, "at most 64"),
@@ -50,6 +50,7 @@ BAD_VALUES = [
     (COMPLETIONS, "best_of", 2, "not supported"),
     (CHAT, "messages", [], "empty"),
     (CHAT, "messages", "Hello", "a list"),
+    (CHAT, "messages", HELLO * 10_001, "at most 10000"),
     (CHAT, "messages", [{"role": "robot", "content": "x"}], "one of system"),
     (CHAT, "messages", [{"role": "user"}], "content"),
     (CHAT, "messages", [{"role": "user", "content": [IMAGE]}], "text parts"),
@@ -89,9 +90,9 @@ async def test_bodies_that_are_not_a_json_object(http):
 
 
 async def test_a_body_over_the_limit(http):
-    response = await http.post(COMPLETIONS, content=b" " * (MAX_BODY_BYTES + 1))
+    response = await http.post(COMPLETIONS, content=b" " * (5 << 20))
     assert response.status_code == 413
-    assert str(MAX_BODY_BYTES) in response.json()["error"]["message"]
+    assert str(4 << 20) in response.json()["error"]["message"]
 
 
 async def test_the_pool_limits_a_sequence_too(http, source):

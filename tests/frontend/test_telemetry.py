@@ -1,5 +1,6 @@
 """Spans, metrics and log lines of three requests: one on each protocol, and a refused one."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -11,7 +12,8 @@ from opentelemetry import trace
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvferry
-from tests.frontend.serving import ids_of, smollm_files
+from tests.frontend.scripted import until
+from tests.frontend.serving import EOS, ids_of, smollm_files
 
 PROMPT = "confidential words"
 HTTP_TRACE, GRPC_TRACE, PARENT = 0xA1, 0xB2, 0xC3
@@ -94,6 +96,21 @@ def test_metrics(observed):
     assert values("kvferry_time_to_first_token_seconds_count") == [2]
     assert values("kvferry_inter_token_latency_seconds_count") == [6]
     assert values("kvferry_usage_tokens_total", type="completion") == [9]
+
+
+async def test_gaps_between_tokens_are_sampled_only_under_load(address, source, monkeypatch):
+    gaps = []
+    monkeypatch.setattr("kvferry_frontend.report._inter_token_latency.record", gaps.append)
+    source.script = [100, all_open := asyncio.Event(), *[100] * 8, EOS]
+    async with kvferry.AsyncClient(address) as client:
+        answers = asyncio.gather(*(client.generate("x") for _ in range(96)))
+        await until(lambda: source.open == 96)
+        all_open.set()
+        await answers
+        assert 96 * 9 / 4 <= len(gaps) < 96 * 9 / 2
+        gaps.clear()
+        await client.generate("x")
+        assert len(gaps) == 9
 
 
 def test_each_request_logs_one_line_with_its_ids(observed):

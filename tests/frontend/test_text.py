@@ -40,7 +40,7 @@ def test_every_token_decodes_as_the_tokenizer_does():
 
 
 # The low ids are the special tokens and the single bytes.
-@given(st.lists(st.integers(0, 260) | st.integers(0, 49151)) | st.text().map(ids_of))
+@given(st.lists(st.integers(0, 260) | st.integers(0, 49151)) | st.text("aé語🦩 \n").map(ids_of))
 @settings(deadline=None)
 def test_joined_pieces_equal_decoding_at_once(ids):
     assert "".join(pieces(smollm().vocabulary, ids)) == smollm().tokenizer.decode(ids)

@@ -11,7 +11,7 @@ from kvferry_common.errors import RequestError
 from kvferry_common.tokens import TokenSource
 from kvferry_frontend.choice import Choice, Delta, Usage, total_usage
 from kvferry_frontend.planning import plan_sequences
-from kvferry_frontend.report import Report, inter_token_latency
+from kvferry_frontend.report import Report, token_gaps
 from kvferry_frontend.request import GenerationRequest
 from kvferry_frontend.served_model import ServedModel
 
@@ -85,7 +85,7 @@ class Job:
                     self._report.first_token()
                     prefilled.set()
                 else:
-                    inter_token_latency.record(now - previous)
+                    token_gaps.record(now - previous)
                 previous = now
                 await emit(choice.advance(batch))
                 if choice.cut_short:

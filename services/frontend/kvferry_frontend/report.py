@@ -18,7 +18,7 @@ _first_token_latency = meter.create_histogram(
     "From a request's arrival to its first token",
     explicit_bucket_boundaries_advisory=LATENCY_BUCKETS_S,
 )
-inter_token_latency = meter.create_histogram(
+_inter_token_latency = meter.create_histogram(
     "kvferry.inter_token_latency",
     "s",
     "Between one piece of an answer and the next",
@@ -33,6 +33,29 @@ _duration = meter.create_histogram(
 _requests = meter.create_counter("kvferry.requests", "{request}", "Requests that have ended")
 _active = meter.create_up_down_counter("kvferry.requests.active", "{request}", "Open requests")
 _tokens = meter.create_counter("kvferry.usage.tokens", "{token}", "Usage of ended requests")
+
+
+class _GapSampler:
+    """Under load, records only every few gaps: the SDK takes longer over one than detokenizing.
+
+    It counts across streams, so a step that stalls a whole batch is always seen.
+    """
+
+    _REQUESTS_PER_STRIDE = 32
+
+    def __init__(self) -> None:
+        self.open_requests = 0
+        self._to_skip = 0
+
+    def record(self, gap_s: float) -> None:
+        if self._to_skip and self.open_requests >= self._REQUESTS_PER_STRIDE:
+            self._to_skip -= 1
+        else:
+            self._to_skip = self.open_requests // self._REQUESTS_PER_STRIDE
+            _inter_token_latency.record(gap_s)
+
+
+token_gaps = _GapSampler()
 
 
 class Operation(StrEnum):
@@ -59,6 +82,7 @@ class Report:
             }
         )
         _active.add(1)
+        token_gaps.open_requests += 1
 
     def first_token(self) -> None:
         """Only the earliest of a request's choices counts."""
@@ -71,6 +95,7 @@ class Report:
         duration_s = time.monotonic() - self._started
         usage = total_usage(choices)
         _active.add(-1)
+        token_gaps.open_requests -= 1
         _requests.add(1, {**self._labels, "outcome": outcome})
         _duration.record(duration_s, {"outcome": outcome})
         if usage.completion_tokens:

@@ -17,6 +17,9 @@ class Chat:
 
 Prompt = str | Chat | Sequence[int]
 
+MAX_MESSAGES = 10_000
+"""Each protocol checks this before it translates them, which is what takes the time."""
+
 SAMPLING_SETTINGS = frozenset(
     {
         "temperature",

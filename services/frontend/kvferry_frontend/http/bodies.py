@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kvferry_common.errors import InvalidRequestError
 from kvferry_common.sampling import MAX_LOGPROBS
 from kvferry_frontend.request import (
+    MAX_MESSAGES,
     SAMPLING_SETTINGS,
     Chat,
     FieldNames,
@@ -68,7 +69,7 @@ class Body(_Strict):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = Field(None, description="a map of token ids to numbers")
+    logit_bias: dict[str, Any] | None = None
     stop: str | _List[str] | None = Field(None, description="a string or a list of strings")
     stop_token_ids: _List[int] | None = None
     ignore_eos: bool | None = None
@@ -109,6 +110,7 @@ class Body(_Strict):
     def _request(self, prompt_field: str, **specific: Any) -> GenerationRequest:
         cap = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         settings = {name: getattr(self, name) for name in SAMPLING_SETTINGS}
+        settings["logit_bias"] = _parse_logit_bias(self.logit_bias or {})
         return GenerationRequest(
             model=self.model or "",
             names=FieldNames(prompt_field, cap),
@@ -121,6 +123,15 @@ class Body(_Strict):
             cache_salt=self.cache_salt or "",
             **specific,
         )
+
+
+def _parse_logit_bias(given: Mapping[str, Any]) -> dict[int, float]:
+    """By hand, to stop at the first bad entry."""
+    try:
+        return {int(token_id): float(bias) for token_id, bias in given.items()}
+    except (OverflowError, TypeError, ValueError):
+        message = "logit_bias must be a map of token ids to numbers"
+        raise InvalidRequestError(message, "logit_bias") from None
 
 
 class CompletionBody(Body):
@@ -163,7 +174,9 @@ class _Message(_Strict):
 
 class ChatBody(Body):
     messages: _List[_Message] = Field(
-        description="a list of objects, each with a role and a content of text or text parts"
+        max_length=MAX_MESSAGES,
+        description=f"a list of at most {MAX_MESSAGES} objects, "
+        "each with a role and a content of text or text parts",
     )
     logprobs: bool | None = None
     top_logprobs: int | None = Field(

@@ -17,15 +17,13 @@ from kvferry_frontend.choice import Delta
 from kvferry_frontend.frontend import Frontend, new_request_id
 from kvferry_frontend.http.answers import Answer
 from kvferry_frontend.http.bodies import Body
-from kvferry_frontend.http.errors import BodyTooLargeError, error_json, error_response
+from kvferry_frontend.http.errors import error_json, error_response
 from kvferry_frontend.http.event_stream import EventStream
 from kvferry_frontend.job import ClientLeftError, Job
 from kvferry_frontend.report import Operation
+from kvferry_frontend.request_size import check_request_size
 
 logger = logging.getLogger("kvferry.frontend")
-
-MAX_BODY_BYTES = 16 << 20
-"""Room for two million tokens. Parsing holds the GIL, so more would stall other streams."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,9 @@ class CompletionEndpoint:
     async def _generate(self, request_id: str, receive: Receive, events: EventStream) -> str | None:
         """The whole answer, unless it was streamed to `events`."""
         async with self.frontend.open_job(request_id, "http", self.operation) as job:
-            body = self.body_type.parse(await _read_body(receive))
-            answer = self.answer_type(request_id, self.frontend.model, body)
+            model = self.frontend.model
+            body = self.body_type.parse(await _read_body(receive, model.max_model_len))
+            answer = self.answer_type(request_id, model, body)
             with _in_background(_interrupt_on_disconnect(receive, job)):
                 if not body.stream:
                     return await _collect(job, body, answer)
@@ -88,12 +87,11 @@ async def _stream(job: Job, body: Body, answer: Answer, events: EventStream) -> 
         await events.send(answer.usage_chunk(job.usage))
 
 
-async def _read_body(receive: Receive) -> bytes:
+async def _read_body(receive: Receive, context_tokens: int) -> bytes:
     content = bytearray()
     while (message := await receive())["type"] == "http.request":
         content += message.get("body", b"")
-        if len(content) > MAX_BODY_BYTES:
-            raise BodyTooLargeError(f"the body may have at most {MAX_BODY_BYTES} bytes")
+        check_request_size(len(content), context_tokens)
         if not message.get("more_body"):
             return bytes(content)
     raise ClientLeftError

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from kvferry_common.errors import InvalidRequestError, RequestError
 from kvferry_frontend.http.answers import to_json
+from kvferry_frontend.request_size import RequestTooLargeError
 
 _RETRY_AFTER_S = 1
 
@@ -21,16 +22,12 @@ _STATUSES = {
 }
 
 
-class BodyTooLargeError(InvalidRequestError):
-    pass
-
-
 class WrongMethodError(InvalidRequestError):
     pass
 
 
 def http_status(error: RequestError) -> HTTPStatus:
-    if isinstance(error, BodyTooLargeError):
+    if isinstance(error, RequestTooLargeError):
         return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
     if isinstance(error, WrongMethodError):
         return HTTPStatus.METHOD_NOT_ALLOWED

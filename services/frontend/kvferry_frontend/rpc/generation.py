@@ -7,12 +7,14 @@ from typing import Any
 import grpc
 
 from kvferry.v1 import generation_pb2, generation_pb2_grpc
+from kvferry_common.errors import InvalidRequestError
 from kvferry_common.rpc import GrpcService, rpc_scope
 from kvferry_common.wire import FINISH_REASON_TO_PROTO, logprobs_to_proto
 from kvferry_frontend.choice import Delta
 from kvferry_frontend.frontend import Frontend, new_request_id
 from kvferry_frontend.report import Operation
 from kvferry_frontend.request import (
+    MAX_MESSAGES,
     SAMPLING_SETTINGS,
     Chat,
     FieldNames,
@@ -20,6 +22,7 @@ from kvferry_frontend.request import (
     Message,
     Prompt,
 )
+from kvferry_frontend.request_size import check_request_size
 
 _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
@@ -65,6 +68,7 @@ class _GenerationServicer:
             rpc_scope(f"{_SERVICE}/Generate", request_id, context),
             self._frontend.open_job(request_id, "grpc", operation) as job,
         ):
+            check_request_size(request.ByteSize(), self._frontend.model.max_model_len)
             await job.run(_translate(request), emit, deadline)
 
 
@@ -91,6 +95,8 @@ def _prompt(message: generation_pb2.GenerateRequest) -> tuple[str, Prompt]:
     match message.WhichOneof("prompt"):
         case "text":
             return "text", message.text
+        case "chat" if len(message.chat.messages) > MAX_MESSAGES:
+            raise InvalidRequestError(f"messages may hold at most {MAX_MESSAGES}", "messages")
         case "chat":
             return "messages", Chat([Message(m.role, m.content) for m in message.chat.messages])
         case "token_ids":
