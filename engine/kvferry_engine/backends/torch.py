@@ -46,8 +46,8 @@ class TorchBackend(Backend):
         if self._device.type != "cpu":
             self._pool = torch.zeros_like(self._host_pool, device=self._device)
         # Both are views, indexed [layer, block, page, slot, head, dimension].
-        keys = self._pool.select(4, 0).unflatten(-1, (-1, PAGE_TOKENS)).transpose(-1, -2)
-        values = self._pool.select(4, 1).unflatten(-1, (PAGE_TOKENS, -1))
+        keys = torch.unflatten(self._pool.select(4, 0), -1, (-1, PAGE_TOKENS)).transpose(-1, -2)
+        values = torch.unflatten(self._pool.select(4, 1), -1, (PAGE_TOKENS, -1))
         self._keys, self._values = (part.permute(2, 0, 3, 4, 1, 5) for part in (keys, values))
 
     @torch.inference_mode()
@@ -69,7 +69,7 @@ class TorchBackend(Backend):
         for index, layer in enumerate(self._layers):
             hidden = self._normalize(x, layer.attention_norm)
             queries, keys, values = (
-                functional.linear(hidden, *linear).unflatten(-1, (-1, config.head_dim))
+                torch.unflatten(functional.linear(hidden, *linear), -1, (-1, config.head_dim))
                 for linear in (layer.query, layer.key, layer.value)
             )
             if config.normalizes_heads:
@@ -77,7 +77,8 @@ class TorchBackend(Backend):
                 keys = self._normalize(keys, layer.key_norm)
             self._keys[index][slots] = _rotate(keys, rotations).to(self._pool.dtype)
             self._values[index][slots] = values.to(self._pool.dtype)
-            by_chunk = zip(_rotate(queries, rotations).split(lengths), chunks, tables, strict=True)
+            rotated = torch.split(_rotate(queries, rotations), lengths)
+            by_chunk = zip(rotated, chunks, tables, strict=True)
             attended = [self._attend(index, own, c.start, table) for own, c, table in by_chunk]
             x = x + functional.linear(torch.cat(attended), *layer.output)
 

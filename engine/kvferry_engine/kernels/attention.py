@@ -1,7 +1,7 @@
 """Causal attention over a paged pool.
 
 The softmax is taken online, over spans that start at fixed positions in the sequence. A token that
-a query may not see adds an exact zero. So a query's result does not depend on the queries beside it.
+a query may not see adds an exact zero. So a query's result does not depend on its neighbours.
 """
 
 from typing import NamedTuple

@@ -84,7 +84,8 @@ def draw(
     start = 0
     for i in range(0, len(weights), WIDTH):
         values = load(weights, i, WIDTH)
-        if (mass := lane_sum(where_at_least(values, floor, values, 0.0))) > 0:
+        mass = lane_sum(where_at_least(values, floor, values, 0.0))
+        if mass > 0:
             start = i
             remaining -= mass
             if remaining < 0:
