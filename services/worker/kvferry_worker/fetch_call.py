@@ -1,0 +1,86 @@
+"""The reader's end of a Fetch call, which keeps the lease alive and notices a silent source."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Self
+
+import grpc
+
+from kvferry.v1 import kv_pb2, kv_pb2_grpc
+from kvferry_common.tracing import current_request_id, trace_metadata
+from kvferry_transport.base import TransportError
+from kvferry_worker.tickets import UnusableTicketError
+
+
+class FetchCall:
+    """Its methods raise UnusableTicketError if the lease is gone, or TransportError."""
+
+    def __init__(self, channel: grpc.aio.Channel, ticket: kv_pb2.Ticket, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._requests: asyncio.Queue[kv_pb2.FetchRequest] = asyncio.Queue()
+        self._events: asyncio.Queue[kv_pb2.FetchResponse | Exception] = asyncio.Queue()
+        opening = kv_pb2.Open(
+            incarnation=ticket.incarnation,
+            lease_id=ticket.lease_id,
+            request_id=current_request_id.get() or "",
+        )
+        self._requests.put_nowait(kv_pb2.FetchRequest(open=opening))
+        stub = kv_pb2_grpc.KvServiceStub(channel)
+        self._call = stub.Fetch(self._send(), metadata=trace_metadata())
+        self._listening = asyncio.create_task(self._listen())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._listening.cancel()
+        self._call.cancel()
+
+    def read_from(self, first_block: int) -> None:
+        self._requests.put_nowait(kv_pb2.FetchRequest(read=kv_pb2.Read(first_block=first_block)))
+
+    async def next_range(self) -> kv_pb2.Range:
+        return (await self._expect("range")).range
+
+    async def confirm(self, bytes_read: int) -> None:
+        self._requests.put_nowait(
+            kv_pb2.FetchRequest(confirm=kv_pb2.Confirm(bytes_read=bytes_read))
+        )
+        await self._expect("confirmed")
+
+    async def _expect(self, kind: str) -> kv_pb2.FetchResponse:
+        event = await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        if event.WhichOneof("event") != kind:
+            raise TransportError(f"the source sent {event.WhichOneof('event')} in place of {kind}")
+        return event
+
+    async def _send(self) -> AsyncIterator[kv_pb2.FetchRequest]:
+        while True:
+            request = await self._requests.get()
+            yield request
+            if request.HasField("confirm"):
+                return
+
+    async def _listen(self) -> None:
+        responses = aiter(self._call)
+        try:
+            while True:
+                async with asyncio.timeout(self._timeout_s):
+                    response = await anext(responses)
+                if response.HasField("heartbeat"):
+                    self._requests.put_nowait(kv_pb2.FetchRequest(heartbeat=kv_pb2.Heartbeat()))
+                else:
+                    self._events.put_nowait(response)
+        except (grpc.aio.AioRpcError, TimeoutError, StopAsyncIteration) as error:
+            self._events.put_nowait(source_failure(error))
+
+
+def source_failure(error: Exception) -> Exception:
+    if isinstance(error, grpc.aio.AioRpcError):
+        if error.code() == grpc.StatusCode.NOT_FOUND:
+            return UnusableTicketError(error.details())
+        return TransportError(f"{error.code().name}: {error.details()}")
+    silent = isinstance(error, TimeoutError)
+    return TransportError("the source went silent" if silent else "the source ended the call")

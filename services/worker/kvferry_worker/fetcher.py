@@ -1,0 +1,165 @@
+"""Pulls a held job's KV from another worker. Whatever goes wrong costs only a recomputation."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Sequence
+from typing import TypeAlias
+
+import grpc
+from opentelemetry import trace
+
+from kvferry.v1 import decode_pb2, kv_pb2, kv_pb2_grpc
+from kvferry_common.addresses import split_address
+from kvferry_common.tracing import current_request_id, mark_failed, trace_metadata, tracer
+from kvferry_transport.base import TransportError
+from kvferry_transport.selection import Route, Transports
+from kvferry_worker import metrics
+from kvferry_worker.fetch_call import FetchCall, source_failure
+from kvferry_worker.job import Job
+from kvferry_worker.peers import Peers
+from kvferry_worker.pool_memory import PoolMemory
+from kvferry_worker.step_loop import StepLoop
+from kvferry_worker.tickets import Tickets, UnusableTicketError
+from kvferry_worker.watchdog import Watchdog
+
+logger = logging.getLogger("kvferry.fetch")
+
+Outcome: TypeAlias = "decode_pb2.FetchOutcome.ValueType"
+
+
+class Fetcher:
+    def __init__(
+        self,
+        steps: StepLoop,
+        memory: PoolMemory,
+        transports: Transports,
+        tickets: Tickets,
+        watchdog: Watchdog,
+        timeout_s: float,
+    ) -> None:
+        self.bytes_received = 0
+        self.failures = 0
+        self._steps = steps
+        self._tables = steps.scheduler.tables
+        self._memory = memory
+        self._transports = transports
+        self._tickets = tickets
+        self._watchdog = watchdog
+        self._timeout_s = timeout_s
+        self._peers = Peers()
+        self._copies: set[asyncio.Task[None]] = set()
+
+    async def from_ticket(self, job: Job, ticket: bytes) -> Outcome:
+        return await self._reported(job, self._fetch(job, ticket))
+
+    async def from_cache(self, job: Job, peer: str) -> None:
+        """Fetches as much of the job's start as the peer has cached."""
+        if self._steps.scheduler.limits.prefix_reuse:
+            await job.admitted.wait()
+            await self._reported(job, self._fetch_cached(job, peer))
+
+    async def _reported(self, job: Job, fetching: Awaitable[None]) -> Outcome:
+        with tracer.start_as_current_span("kv_fetch", record_exception=False) as span:
+            try:
+                await fetching
+            except (UnusableTicketError, TransportError) as error:
+                mark_failed(span, error)
+                logger.warning("computing KV that could not be fetched: %s", error)
+                self.failures += 1
+                metrics.recomputed_tokens.add(job.sequence.remaining)
+                if isinstance(error, TransportError):
+                    return decode_pb2.FETCH_OUTCOME_TRANSFER_FAILED
+                return decode_pb2.FETCH_OUTCOME_UNUSABLE
+        return decode_pb2.FETCH_OUTCOME_FETCHED
+
+    async def _fetch_cached(self, job: Job, peer: str) -> None:
+        sequence = job.sequence
+        full_blocks = (len(sequence.tokens) - 1) // self._tables.block_size
+        request = kv_pb2.ExportRequest(
+            request_id=current_request_id.get() or "",
+            block_hashes=map(sequence.hashes.of_block, range(full_blocks)),
+        )
+        try:
+            split_address(peer)
+        except ValueError as error:
+            raise UnusableTicketError(f"cache_peer: {error}") from error
+        with self._peers.channel(peer) as channel:
+            call = kv_pb2_grpc.KvServiceStub(channel).Export(request, metadata=trace_metadata())
+            try:
+                async with asyncio.timeout(self._timeout_s):
+                    export = await anext(aiter(call))
+                await self._fetch(job, export.ticket)
+            except (grpc.aio.AioRpcError, TimeoutError, StopAsyncIteration) as error:
+                raise source_failure(error) from error
+            finally:
+                call.cancel()
+
+    async def _fetch(self, job: Job, ticket_bytes: bytes) -> None:
+        sequence, ticket = job.sequence, self._tickets.read(ticket_bytes)
+        if ticket.token_count > len(sequence.tokens):
+            raise UnusableTicketError("the ticket is for a longer sequence")
+        route = self._transports.route(self._tickets.endpoints_of(ticket))
+        span = trace.get_current_span()
+        span.set_attributes({"kvferry.kv.source": ticket.address, "kvferry.transport": route.name})
+
+        # Opened before there is room here, so that the source knows a reader is coming.
+        with (
+            self._peers.channel(ticket.address) as channel,
+            FetchCall(channel, ticket, self._timeout_s) as call,
+        ):
+            await job.admitted.wait()
+            if not self._tables.grow(sequence):
+                raise UnusableTicketError("there is no room")
+            self._tables.skip_cached(sequence)
+            size_bytes = 0
+            if sequence.computed < ticket.token_count:
+                size_bytes = await self._read_ranges(job, call, route, ticket.token_count)
+            if size_bytes:
+                await call.confirm(size_bytes)
+                self._steps.accept_fetched(job, ticket.token_count)
+        self.bytes_received += size_bytes
+        span.set_attribute("kvferry.kv.bytes", size_bytes)
+
+    async def _read_ranges(self, job: Job, call: FetchCall, route: Route, token_count: int) -> int:
+        """Copies and checks all that the job lacks, and returns its size in bytes."""
+        sequence = job.sequence
+        start = index = sequence.computed // self._tables.block_size
+        sequence.computed = start * self._tables.block_size  # Blocks are overwritten whole.
+        call.read_from(start)
+        end_token = 0
+        while end_token < token_count:
+            ready = await call.next_range()
+            end_token, end = ready.end_token, self._tables.blocks_for(ready.end_token)
+            if end_token > token_count or not 0 < end - index == len(ready.blocks):
+                raise TransportError("the source announced a range that does not fit")
+            if ready.chain_hash != sequence.hashes.of_prefix(end_token):
+                raise UnusableTicketError("the ticket is for other tokens")
+            started = time.monotonic()
+            await self._copy(route, ready.blocks, sequence.blocks[index:end])
+            if await self._memory.checksums(sequence.blocks[index:end]) != list(ready.checksums):
+                await call.confirm(0)  # Raises if the cause is only that the lease had ended.
+                raise TransportError("the KV that arrived fails its checksum")
+            metrics.transfer_time.record(time.monotonic() - started, {"transport": route.name})
+            index = end
+        return (index - start) * self._memory.block_bytes
+
+    async def _copy(self, route: Route, remote: Sequence[int], local: Sequence[int]) -> None:
+        """A read cannot be cancelled, so it holds its blocks until it is quiet, come what may."""
+
+        async def read() -> None:
+            spans = self._memory.spans(remote, local)
+            with self._watchdog.watching():
+                await asyncio.wrap_future(
+                    route.transport.read(route.endpoint, spans, self._timeout_s)
+                )
+
+        def release(copy: asyncio.Task[None]) -> None:
+            self._copies.remove(copy)
+            self._steps.release(local)
+
+        self._tables.pool.retain(local)
+        copy = asyncio.create_task(read())
+        self._copies.add(copy)
+        copy.add_done_callback(release)
+        await asyncio.shield(copy)

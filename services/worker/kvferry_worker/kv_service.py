@@ -1,0 +1,120 @@
+"""The source's side of a fetch."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import grpc
+
+from kvferry.v1 import kv_pb2
+from kvferry_common.errors import InvalidRequestError, NotFoundError
+from kvferry_common.fleet import HEARTBEAT_S
+from kvferry_common.rpc import rpc_scope
+from kvferry_engine.block_pool import BlockPool
+from kvferry_worker.leases import Lease, Leases
+from kvferry_worker.pool_memory import PoolMemory
+from kvferry_worker.tickets import Tickets
+
+_FetchContext = grpc.aio.ServicerContext[kv_pb2.FetchRequest, kv_pb2.FetchResponse]
+
+
+class KvService:
+    def __init__(self, pool: BlockPool, memory: PoolMemory, leases: Leases, tickets: Tickets):
+        self.bytes_sent = 0
+        self._pool = pool
+        self._memory = memory
+        self._leases = leases
+        self._tickets = tickets
+        self._heartbeat_s = min(HEARTBEAT_S, leases.lease_s / 3)
+
+    async def Export(
+        self,
+        request: kv_pb2.ExportRequest,
+        context: grpc.aio.ServicerContext[kv_pb2.ExportRequest, kv_pb2.ExportResponse],
+    ) -> None:
+        async with rpc_scope("kvferry.v1.KvService/Export", request.request_id, context):
+            blocks = self._pool.match(request.block_hashes)
+            token_count = len(blocks) * self._tickets.fingerprint.block_size
+            with self._leases.grant(token_count) as lease:
+                if blocks:
+                    chain_hash = request.block_hashes[len(blocks) - 1]
+                    self._leases.extend(lease, token_count, blocks, chain_hash)
+                await context.write(kv_pb2.ExportResponse(ticket=self._tickets.write(lease)))
+                await lease.ended.wait()
+
+    async def Fetch(
+        self, requests: AsyncIterator[kv_pb2.FetchRequest], context: _FetchContext
+    ) -> None:
+        opening = (await anext(requests, kv_pb2.FetchRequest())).open
+        async with rpc_scope("kvferry.v1.KvService/Fetch", opening.request_id, context):
+            lease = self._leases.find(opening.lease_id)
+            if lease is None or opening.incarnation != self._tickets.incarnation:
+                raise NotFoundError("the lease is gone")
+            with _Reader(lease, requests) as reader:
+                await self._serve(lease, reader, context)
+            self.bytes_sent += reader.bytes_read or 0
+            await context.write(kv_pb2.FetchResponse(confirmed=kv_pb2.Confirmed()))
+
+    async def _serve(self, lease: Lease, reader: "_Reader", context: _FetchContext) -> None:
+        """Returns once the reader has confirmed, if the lease held until then."""
+        announced, heartbeat_at = 0, time.monotonic() + self._heartbeat_s
+        while True:
+            if lease.ended.is_set():
+                raise NotFoundError("the lease ended")
+            if reader.bytes_read is not None:
+                return
+            if reader.left:
+                raise InvalidRequestError("the reader left without confirming")
+            first = max(announced, reader.first_block or 0)
+            if reader.first_block is not None and first < len(lease.blocks):
+                blocks, announced = lease.blocks[first:], len(lease.blocks)
+                ready = kv_pb2.Range(
+                    end_token=lease.ready_tokens, chain_hash=lease.chain_hash, blocks=blocks
+                )
+                ready.checksums.extend(await self._memory.checksums(blocks))
+                await context.write(kv_pb2.FetchResponse(range=ready))
+            elif time.monotonic() >= heartbeat_at:
+                heartbeat_at = time.monotonic() + self._heartbeat_s
+                await context.write(kv_pb2.FetchResponse(heartbeat=kv_pb2.Heartbeat()))
+            else:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(heartbeat_at - time.monotonic()):
+                        await lease.changed()
+
+
+class _Reader:
+    """What a reader has said so far. Each message renews the lease and wakes its source."""
+
+    def __init__(self, lease: Lease, requests: AsyncIterator[kv_pb2.FetchRequest]) -> None:
+        self.first_block: int | None = None
+        self.bytes_read: int | None = None
+        self.left = False
+        self._lease = lease
+        self._requests = requests
+
+    def __enter__(self) -> "_Reader":
+        self._lease.open_fetches += 1
+        self._lease.renewed_at = time.monotonic()
+        self._listening = asyncio.create_task(self._listen())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._listening.cancel()
+        self._lease.open_fetches -= 1
+        self._lease.reading_fetches -= self.first_block is not None
+
+    async def _listen(self) -> None:
+        try:
+            async for request in self._requests:
+                self._lease.renewed_at = time.monotonic()
+                if request.HasField("read") and self.first_block is None:
+                    self.first_block = request.read.first_block
+                    self._lease.reading_fetches += 1
+                elif request.HasField("confirm"):
+                    self.bytes_read = request.confirm.bytes_read
+                    return
+                self._lease.notify()
+        finally:
+            self.left = True
+            self._lease.notify()

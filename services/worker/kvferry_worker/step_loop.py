@@ -1,0 +1,115 @@
+"""Drives the engine. All bookkeeping stays on the event loop; only the model runs in a thread."""
+
+import asyncio
+import logging
+from collections.abc import Sequence as Blocks
+from concurrent.futures import ThreadPoolExecutor
+
+from kvferry_common.errors import RequestError
+from kvferry_common.tokens import Token
+from kvferry_engine.engine import Engine
+from kvferry_engine.scheduler import Step
+from kvferry_engine.sequence import Sequence
+from kvferry_worker import metrics
+from kvferry_worker.job import Job
+from kvferry_worker.watchdog import Watchdog
+
+logger = logging.getLogger("kvferry.worker")
+
+
+class StepLoop:
+    def __init__(self, engine: Engine, watchdog: Watchdog) -> None:
+        self.scheduler = engine.scheduler
+        self.generated_tokens = 0
+        self._engine = engine
+        self._watchdog = watchdog
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._jobs: dict[Sequence, Job] = {}
+        self._fetched_blocks: list[int] = []
+        self._changed = asyncio.Event()
+        self._stepped = asyncio.Event()
+
+    def add(self, job: Job) -> None:
+        self._jobs[job.sequence] = job
+        self.scheduler.add(job.sequence)
+        self._changed.set()
+
+    def remove(self, job: Job) -> None:
+        if self._jobs.pop(job.sequence, None):
+            job.enter(None)
+            self.scheduler.remove(job.sequence)
+            self._changed.set()
+
+    async def hold(self, job: Job) -> None:
+        """Returns once the job is between steps, where it then stays."""
+        job.sequence.held = True
+        while job.sequence in self.scheduler.in_flight:
+            self._stepped.clear()
+            await self._stepped.wait()
+
+    def resume(self, job: Job) -> None:
+        self.scheduler.resume(job.sequence)
+        self._changed.set()
+
+    def accept_fetched(self, job: Job, token_count: int) -> None:
+        """Takes a held job's KV up to there as valid."""
+        sequence, tables = job.sequence, self.scheduler.tables
+        first = sequence.computed // tables.block_size
+        self._fetched_blocks += sequence.blocks[first : tables.blocks_for(token_count)]
+        tables.advance(sequence, token_count)
+
+    def release(self, blocks: Blocks[int]) -> None:
+        """Gives up a hold that a lease or a transfer took on the pool."""
+        self.scheduler.pool.release(blocks)
+        self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            self._changed.clear()
+            step = self.scheduler.schedule()
+            for sequence in step.admitted:
+                metrics.reused_tokens.add(sequence.computed)
+                self._jobs[sequence].admit()
+            if step.work:
+                await self._take(step)
+                self._stepped.set()
+            else:
+                await self._changed.wait()
+
+    async def _take(self, step: Step) -> None:
+        jobs = [self._jobs[sequence] for sequence, _ in step.work]
+        for job, (sequence, chunk) in zip(jobs, step.work, strict=True):
+            is_decode = sequence.remaining == 1 and sequence.generated
+            job.enter("decode" if is_decode else "prefill", len(chunk.tokens))
+        fetched, self._fetched_blocks = self._fetched_blocks, []
+        try:
+            with self._watchdog.watching():
+                running = self._thread.submit(self._engine.run, step, fetched)
+                tokens = await asyncio.wrap_future(running)
+        except Exception:
+            logger.exception("a model step failed")
+            self.scheduler.end_step()
+            for job in jobs:
+                job.tokens.fail(RequestError("a model step failed; the worker's log says why"))
+                self.remove(job)
+            return
+
+        self.scheduler.commit(step, [token.id for token in tokens])
+        self.generated_tokens += len(tokens)
+        chosen = iter(tokens)
+        for job, (sequence, chunk) in zip(jobs, step.work, strict=True):
+            token = next(chosen) if chunk.needs_logits else None
+            if sequence not in self._jobs:
+                continue
+            if job.on_step:
+                job.on_step()
+            if token:
+                self._deliver(job, token)
+
+    def _deliver(self, job: Job, token: Token) -> None:
+        sequence = job.sequence
+        if token.position == sequence.prompt_length:
+            job.tokens.cached_tokens = max(0, sequence.prompt_length - sequence.prefilled)
+        job.tokens.put([token])
+        if token.finish_reason or sequence.prefill_only:
+            self.remove(job)

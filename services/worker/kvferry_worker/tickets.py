@@ -1,0 +1,67 @@
+"""A ticket tells a reader where some KV is, and what it would have to be to use it."""
+
+import uuid
+from collections.abc import Mapping
+
+from google.protobuf.message import DecodeError
+
+from kvferry.v1 import kv_pb2, worker_pb2
+from kvferry_common.addresses import split_address
+from kvferry_worker.leases import Lease
+
+_VERSION = 1
+
+
+class UnusableTicketError(Exception):
+    """The KV cannot be fetched, through no fault of the path between the two workers."""
+
+
+class Tickets:
+    """This worker's identity, as its own tickets state it and as others' must match it."""
+
+    def __init__(
+        self,
+        address: str,
+        fingerprint: worker_pb2.Fingerprint,
+        endpoints: Mapping[str, bytes],
+        kv_heads: int,
+    ) -> None:
+        self.address = address
+        self.fingerprint = fingerprint
+        self.incarnation = uuid.uuid4().hex
+        self._kv_heads = kv_heads
+        self._endpoints = [
+            kv_pb2.Endpoint(transport=name, metadata=metadata, head_count=kv_heads)
+            for name, metadata in endpoints.items()
+        ]
+
+    def write(self, lease: Lease) -> bytes:
+        return kv_pb2.Ticket(
+            version=_VERSION,
+            address=self.address,
+            incarnation=self.incarnation,
+            fingerprint=self.fingerprint,
+            lease_id=lease.id,
+            token_count=lease.token_count,
+            endpoints=self._endpoints,
+        ).SerializeToString()
+
+    def read(self, data: bytes) -> kv_pb2.Ticket:
+        try:
+            ticket = kv_pb2.Ticket.FromString(data)
+            if ticket.version != _VERSION:
+                raise UnusableTicketError(f"the ticket has version {ticket.version}")
+            split_address(ticket.address)
+        except (DecodeError, ValueError) as error:
+            raise UnusableTicketError("the ticket is malformed") from error
+        if ticket.fingerprint != self.fingerprint:
+            raise UnusableTicketError(f"{ticket.address} has another model or KV layout")
+        return ticket
+
+    def endpoints_of(self, ticket: kv_pb2.Ticket) -> dict[str, bytes]:
+        """By transport, those that hold every head."""
+        return {
+            endpoint.transport: endpoint.metadata
+            for endpoint in ticket.endpoints
+            if (endpoint.first_head, endpoint.head_count) == (0, self._kv_heads)
+        }

@@ -1,0 +1,193 @@
+"""One engine, with all that a prefill or a decode service needs around it."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+
+from kvferry.v1 import admin_pb2, worker_pb2
+from kvferry_common.errors import (
+    InvalidRequestError,
+    OverloadedError,
+    RefusedError,
+    UnavailableError,
+)
+from kvferry_common.fleet import Role, State
+from kvferry_common.sampling import check_token_ids
+from kvferry_common.tokens import SequenceRequest, TokenBatch
+from kvferry_common.wire import PROTOCOL_VERSION
+from kvferry_engine.engine import Engine
+from kvferry_engine.sequence import Sequence
+from kvferry_transport.selection import Transports
+from kvferry_worker.fetcher import Fetcher
+from kvferry_worker.job import Job
+from kvferry_worker.kv_service import KvService
+from kvferry_worker.leases import Leases
+from kvferry_worker.pool_memory import PoolMemory
+from kvferry_worker.settings import WorkerSettings
+from kvferry_worker.step_loop import StepLoop
+from kvferry_worker.tickets import Tickets
+from kvferry_worker.watchdog import Watchdog
+
+logger = logging.getLogger("kvferry.worker")
+
+_DRAIN_POLL_S = 0.02
+
+
+class Worker:
+    """It is also the token source of its own front end."""
+
+    def __init__(
+        self,
+        role: Role,
+        engine: Engine,
+        transports: Transports,
+        tickets: Tickets,
+        settings: WorkerSettings,
+    ) -> None:
+        self.role = role
+        self.tickets = tickets
+        self.max_sequence_tokens = engine.max_sequence_tokens
+        self.draining = asyncio.Event()
+        self.watchers: set[asyncio.Event] = set()
+        """Set whenever a coordinator should hear from this worker before its next heartbeat."""
+        self._vocab_size = engine.vocab_size
+        self._max_sequences = engine.scheduler.budget.sequences + settings.max_queued
+        self._open_jobs = 0
+        self._watchdog = Watchdog(settings.watchdog_s)
+
+        memory = PoolMemory(engine.memory, engine.layout.block_bytes)
+        self.steps = StepLoop(engine, self._watchdog)
+        self.leases = Leases(self.steps, settings.lease_s)
+        self.kv_service = KvService(engine.scheduler.pool, memory, self.leases, tickets)
+        self.fetcher = Fetcher(
+            self.steps, memory, transports, tickets, self._watchdog, settings.failure_timeout_s
+        )
+
+    async def run(self) -> None:
+        await asyncio.gather(self.steps.run(), self.leases.run())
+
+    @property
+    def ready(self) -> bool:
+        return self.state is State.READY
+
+    @property
+    def live(self) -> bool:
+        return not self._watchdog.stuck
+
+    @property
+    def state(self) -> State:
+        if not self.live:
+            return State.STUCK
+        return State.DRAINING if self.draining.is_set() else State.READY
+
+    def description(self) -> worker_pb2.WorkerDescription:
+        return worker_pb2.WorkerDescription(
+            protocol_version=PROTOCOL_VERSION,
+            incarnation=self.tickets.incarnation,
+            fingerprint=self.tickets.fingerprint,
+            max_sequence_tokens=self.max_sequence_tokens,
+            max_sequences=self._max_sequences,
+        )
+
+    def own_status(self) -> admin_pb2.WorkerStatus:
+        scheduler = self.steps.scheduler
+        sequences = scheduler.running + scheduler.waiting
+        return admin_pb2.WorkerStatus(
+            address=self.tickets.address,
+            role=self.role,
+            state=self.state,
+            running=len(sequences),
+            waiting=len(scheduler.waiting),
+            pending_prefill_tokens=sum(
+                each.remaining - 1 for each in sequences if each.prefill_only or not each.held
+            ),
+            total_blocks=scheduler.pool.capacity,
+            pinned_blocks=scheduler.pool.pinned,
+            cached_blocks=scheduler.pool.cached,
+            prefill_tokens=scheduler.prefill_tokens,
+            generated_tokens=self.steps.generated_tokens,
+            preemptions=scheduler.preemptions,
+            kv_bytes_sent=self.kv_service.bytes_sent,
+            kv_bytes_received=self.fetcher.bytes_received,
+            failed_fetches=self.fetcher.failures,
+            pid=os.getpid(),
+            weights=self.tickets.fingerprint.weights,
+        )
+
+    def status(self) -> admin_pb2.StatusResponse:
+        return admin_pb2.StatusResponse(workers=[self.own_status()])
+
+    def set_role(self, role: Role) -> None:
+        logger.info("changing role from %s to %s", self.role, role)
+        self.role = role
+        self._notify_watchers()
+
+    def start_draining(self) -> None:
+        self.draining.set()
+        self._notify_watchers()
+
+    async def drained(self) -> None:
+        """Returns once nothing is left to lose. Coordinators move the sequences that they can."""
+        while self._open_jobs or len(self.leases):  # noqa: ASYNC110 (only while shutting down)
+            await asyncio.sleep(_DRAIN_POLL_S)
+
+    async def generate(
+        self, request: SequenceRequest, deadline: float | None
+    ) -> AsyncGenerator[TokenBatch, None]:
+        if not self.ready:
+            raise UnavailableError(f"this worker is {self.state}")
+        self.check_capacity()
+        with self.job(request) as job:
+            while not job.tokens.exhausted:
+                yield await job.tokens.get()
+
+    def check_available(self, incarnation: str) -> None:
+        if incarnation not in ("", self.tickets.incarnation):
+            raise RefusedError("the worker at this address has restarted")
+        if not self.ready:
+            raise RefusedError(f"this worker is {self.state}")
+
+    def check_capacity(self) -> None:
+        scheduler = self.steps.scheduler
+        if len(scheduler.running) + len(scheduler.waiting) >= self._max_sequences:
+            raise OverloadedError(f"this worker already has {self._max_sequences} sequences")
+
+    def check_tokens(self, tokens: list[int], request: SequenceRequest) -> None:
+        """Kernels check no bounds, so nothing unchecked may reach them, whoever sent it."""
+        check_token_ids("prompt", tokens, self._vocab_size)
+        request.sampling.check_vocabulary(self._vocab_size)
+        if not request.prompt:
+            raise InvalidRequestError("prompt must have at least 1 token", "prompt")
+        longest = len(request.prompt) + request.sampling.max_tokens
+        if longest > self.max_sequence_tokens:
+            raise InvalidRequestError(
+                f"prompt and max_tokens come to {longest} tokens, "
+                f"but this worker's limit is {self.max_sequence_tokens}",
+                "max_tokens",
+            )
+        if len(tokens) >= longest:
+            raise InvalidRequestError("the sequence already has max_tokens tokens", "max_tokens")
+
+    @contextmanager
+    def job(
+        self, request: SequenceRequest, *, prefill_only: bool = False, held: bool = False
+    ) -> Iterator[Job]:
+        """The one way in and the one way out: leaving frees all that the sequence holds."""
+        block_size = self.tickets.fingerprint.block_size
+        sequence = Sequence(request, block_size, prefill_only=prefill_only, held=held)
+        self.check_tokens(sequence.tokens, request)
+        job = Job(sequence)
+        self.steps.add(job)
+        self._open_jobs += 1
+        try:
+            yield job
+        finally:
+            self._open_jobs -= 1
+            self.steps.remove(job)
+            self._notify_watchers()
+
+    def _notify_watchers(self) -> None:
+        for watcher in self.watchers:
+            watcher.set()
