@@ -1,0 +1,60 @@
+"""The token source that a fleet of workers makes."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from kvferry.v1 import admin_pb2
+from kvferry_common.errors import UnavailableError
+from kvferry_common.fleet import State
+from kvferry_common.tokens import SequenceRequest, TokenBatch
+from kvferry_coordinator.fleet import Fleet
+from kvferry_coordinator.member import Member
+from kvferry_coordinator.relay import Relay
+from kvferry_coordinator.settings import CoordinatorSettings
+from kvferry_coordinator.token_log import TokenLog
+
+
+class Coordinator:
+    live = True
+
+    def __init__(self, tokenizer_digest: str, settings: CoordinatorSettings) -> None:
+        self.fleet = Fleet(tokenizer_digest, settings)
+        self.awaited_workers = 1
+        """It is not ready until this many have been ready at once."""
+        self._max_retries = settings.max_retries
+        self._relays: set[asyncio.Task[None]] = set()
+
+    @property
+    def ready(self) -> bool:
+        if len(self._ready_members()) < self.awaited_workers:
+            return False
+        self.awaited_workers = 1
+        return True
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        """The least of the workers' limits, so that a sequence can fail over to any of them."""
+        if not self.ready:
+            raise UnavailableError("no worker is ready")
+        return min(each.description.max_sequence_tokens for each in self._ready_members())
+
+    def status(self) -> admin_pb2.StatusResponse:
+        return self.fleet.status()
+
+    async def generate(
+        self, request: SequenceRequest, deadline: float | None
+    ) -> AsyncGenerator[TokenBatch, None]:
+        log = TokenLog(request)
+        # A task of its own, so that a slow reader cannot hold up a handoff or a drain.
+        relay = asyncio.create_task(Relay(self.fleet, log, deadline, self._max_retries).run())
+        self._relays.add(relay)
+        relay.add_done_callback(self._relays.discard)
+        try:
+            while not log.unread.exhausted:
+                yield await log.unread.get()
+        finally:
+            if not log.finished:
+                relay.cancel()
+
+    def _ready_members(self) -> list[Member]:
+        return [each for each in self.fleet.members if each.status.state == State.READY]

@@ -1,0 +1,164 @@
+"""Finds the workers behind the given names, and watches each for as long as it answers."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Iterable
+
+import grpc
+
+from kvferry.v1 import admin_pb2, worker_pb2, worker_pb2_grpc
+from kvferry_common.addresses import join_address, split_address
+from kvferry_common.fleet import State
+from kvferry_common.rpc import open_channel
+from kvferry_common.wire import PROTOCOL_VERSION
+from kvferry_coordinator.member import Member
+
+logger = logging.getLogger("kvferry.membership")
+
+_RESOLVE_INTERVAL_S = 1.0
+_RECONNECT_INTERVAL_S = 0.5
+
+
+class Membership:
+    def __init__(self, tokenizer_digest: str, timeout_s: float, on_change: Callable[[], None]):
+        self.members: dict[str, Member] = {}
+        """By address, those that can be spoken to."""
+        self.others: dict[str, admin_pb2.WorkerStatus] = {}
+        """By address, those that are down or incompatible."""
+        self._tokenizer_digest = tokenizer_digest
+        self._timeout_s = timeout_s
+        self._on_change = on_change
+        self._addresses: dict[str, set[str]] = {}
+        self._resolvers: dict[str, asyncio.Task[None]] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+
+    def add_name(self, name: str) -> None:
+        if name not in self._resolvers:
+            self._resolvers[name] = asyncio.create_task(self._resolve(name))
+
+    def remove_name(self, name: str) -> None:
+        self._resolvers.pop(name).cancel()
+        self._addresses.pop(name, None)
+
+    async def close(self) -> None:
+        tasks = [*self._resolvers.values(), *self._watchers.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _resolve(self, name: str) -> None:
+        host, port = split_address(name)
+        while True:
+            try:
+                self._addresses[name] = {join_address(ip, port) for ip in await _look_up(host)}
+            except (OSError, UnicodeError) as error:
+                if self._addresses.get(name) != set():
+                    logger.warning("--worker %s does not resolve yet: %s", name, error)
+                self._addresses[name] = set()
+            for address in self._addresses[name] - self._watchers.keys():
+                self._watchers[address] = asyncio.create_task(self._follow(address))
+            await asyncio.sleep(_RESOLVE_INTERVAL_S)
+
+    async def _follow(self, address: str) -> None:
+        """The names are consulted only between watches, so DNS never evicts a live worker."""
+        try:
+            while any(address in addresses for addresses in self._addresses.values()):
+                async with open_channel(address) as channel:
+                    await self._watch(address, channel)
+                await asyncio.sleep(_RECONNECT_INTERVAL_S)
+        finally:
+            del self._watchers[address]
+            self.others.pop(address, None)
+
+    async def _watch(self, address: str, channel: grpc.aio.Channel) -> None:
+        stub = worker_pb2_grpc.WorkerServiceStub(channel)
+        reports = aiter(stub.Watch(worker_pb2.WatchRequest()))
+        reason = None
+        try:
+            report = await asyncio.wait_for(anext(reports), self._timeout_s)
+            description = report.description
+            problem = self._incompatibility(description)
+            if problem:
+                self._set_aside(address, report.status, problem)
+            else:
+                self._join(Member(address, description, channel), report)
+            while True:
+                async with asyncio.timeout(self._timeout_s):
+                    report = await anext(reports)
+                if member := self.members.get(address):
+                    self._update(member, report)
+                elif not problem and not self._is_member(description):
+                    return  # It was a member by another address, which has stopped working.
+        except TimeoutError:
+            reason = f"it was silent for {self._timeout_s:g} s"
+        except StopAsyncIteration:
+            reason = "it stopped reporting"
+        except grpc.aio.AioRpcError as error:
+            reason = "the connection to it ended"
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                self._set_aside(address, admin_pb2.WorkerStatus(), "it has no worker service")
+        finally:
+            if (member := self.members.pop(address, None)) and reason:
+                self._leave(member, reason)
+
+    def _incompatibility(self, description: worker_pb2.WorkerDescription) -> str | None:
+        if (version := description.protocol_version) != PROTOCOL_VERSION:
+            return f"it speaks protocol {version}, not {PROTOCOL_VERSION}"
+        if description.fingerprint.tokenizer != self._tokenizer_digest:
+            return "its tokenizer is not the coordinator's"
+        return None
+
+    def _set_aside(self, address: str, status: admin_pb2.WorkerStatus, problem: str) -> None:
+        if address not in self.others or self.others[address].state != State.INCOMPATIBLE:
+            logger.warning("worker %s is left alone: %s", address, problem)
+        self.others[address] = admin_pb2.WorkerStatus(
+            address=address, role=status.role, state=State.INCOMPATIBLE, pid=status.pid
+        )
+
+    def _is_member(self, description: worker_pb2.WorkerDescription) -> bool:
+        incarnations = (each.description.incarnation for each in self.members.values())
+        return description.incarnation in incarnations
+
+    def _join(self, member: Member, report: worker_pb2.WatchResponse) -> None:
+        self.others.pop(member.address, None)
+        if self._is_member(member.description):  # As over both IPv4 and IPv6.
+            return
+        logger.info("%s worker %s joined", report.status.role, member.address)
+        for other in self.members.values():
+            if differences := _differences(member.fingerprint, other.fingerprint):
+                logger.warning(
+                    "workers %s and %s have different %s, so no request will use both",
+                    *(member.address, other.address, differences),
+                )
+                break
+        self.members[member.address] = member
+        self._update(member, report)
+
+    def _update(self, member: Member, report: worker_pb2.WatchResponse) -> None:
+        state = report.status.state
+        if state not in (State.READY, member.status.state):
+            logger.info("worker %s is %s", member.address, state)
+        member.update(report)
+        if state == State.STUCK:
+            member.abort_calls("it is stuck")
+        self._on_change()
+
+    def _leave(self, member: Member, reason: str) -> None:
+        level = logging.INFO if member.status.state == State.DRAINING else logging.WARNING
+        logger.log(level, "worker %s left: %s", member.address, reason)
+        member.status = self.others[member.address] = admin_pb2.WorkerStatus(
+            address=member.address, role=member.status.role, state=State.DOWN
+        )
+        member.abort_calls(reason)
+        self._on_change()
+
+
+async def _look_up(host: str) -> Iterable[str]:
+    records = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+    return [str(record[4][0]) for record in records]
+
+
+def _differences(first: worker_pb2.Fingerprint, second: worker_pb2.Fingerprint) -> str:
+    names = [field.name for field in first.DESCRIPTOR.fields]
+    return " and ".join(name for name in names if getattr(first, name) != getattr(second, name))

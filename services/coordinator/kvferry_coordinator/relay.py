@@ -1,0 +1,103 @@
+"""Takes one sequence to its end, over as many workers as that needs."""
+
+import logging
+from contextlib import closing
+
+from opentelemetry import trace
+
+from kvferry.v1 import decode_pb2, prefill_pb2
+from kvferry_common.errors import RequestError, UnavailableError
+from kvferry_common.telemetry import meter
+from kvferry_coordinator.calls import CallEndedError, DecodeCall, PrefillCall, WorkerFailedError
+from kvferry_coordinator.decoding import Decoding
+from kvferry_coordinator.fleet import Fleet
+from kvferry_coordinator.member import Member
+from kvferry_coordinator.routing import Route
+from kvferry_coordinator.token_log import TokenLog
+from kvferry_coordinator.views import Placement
+
+logger = logging.getLogger("kvferry.coordinator")
+
+_TOKENS_THAT_CLEAR_BLAME = 16
+"""A sequence that gets this far after a failure was not its cause. One token would prove nothing,
+since each new prefill yields one."""
+
+_failovers = meter.create_counter(
+    "kvferry.failovers", description="Sequences resumed from the token log after a worker failed"
+)
+
+
+class Relay:
+    def __init__(self, fleet: Fleet, log: TokenLog, deadline: float | None, max_retries: int):
+        self._fleet = fleet
+        self._log = log
+        self._deadline = deadline
+        self._max_retries = max_retries
+
+    async def run(self) -> None:
+        """The outcome, good or bad, goes to the log's reader."""
+        try:
+            await self._attempt_until_finished()
+        except RequestError as error:
+            self._log.unread.fail(error)
+        except Exception:
+            logger.exception("relaying failed")
+            self._log.unread.fail(RequestError("internal error; the coordinator's log says why"))
+
+    async def _attempt_until_finished(self) -> None:
+        failures = failed_at = 0
+        while not self._log.finished:
+            route = await self._fleet.route(self._log.sequence)
+            try:
+                if route.decoder:
+                    await self._split(route, route.decoder)
+                else:
+                    await self._on_one_worker(route)
+            except WorkerFailedError as error:
+                cleared = len(self._log.tokens) - failed_at >= _TOKENS_THAT_CLEAR_BLAME
+                failures, failed_at = 1 if cleared else failures + 1, len(self._log.tokens)
+                if failures > self._max_retries:
+                    logger.error("giving up: %s", error)
+                    raise UnavailableError(
+                        f"{failures} workers in a row failed while running this request"
+                    ) from error
+                logger.warning("resuming from the token log: %s", error)
+                trace.get_current_span().add_event("failover", {"kvferry.position": failed_at})
+                _failovers.add(1)
+            except CallEndedError as error:
+                logger.info("routing again: %s", error)
+
+    async def _on_one_worker(self, route: Route[Member]) -> None:
+        placement = Placement(self._log.sequence, True, route.prefill_tokens)
+        with closing(DecodeCall(route.worker, placement, self._deadline)) as decode:
+            start = decode_pb2.Start(sequence=self._log.to_proto(), cache_peer=_cache_peer(route))
+            await decode.start(start)
+            await Decoding(self._fleet, self._log, self._deadline, decode, None).run()
+
+    async def _split(self, route: Route[Member], decoder: Member) -> None:
+        log, deadline = self._log, self._deadline
+        prefill = PrefillCall(
+            route.worker, Placement(log.sequence, False, route.prefill_tokens), deadline
+        )
+        decode = DecodeCall(decoder, Placement(log.sequence, True), deadline)
+        with closing(prefill), closing(decode):
+            await self._fleet.await_hand_back(route.worker)
+            sequence = log.to_proto()
+            prefill.start(
+                prefill_pb2.PrefillRequest(sequence=sequence, cache_peer=_cache_peer(route))
+            )
+            ticket = (await prefill.read()).ticket
+            await decode.start(
+                decode_pb2.Start(sequence=sequence, ticket=ticket, await_append=True)
+            )
+            log.record((await prefill.read()).tokens, prefill.member)
+            prefill.placement.prefill_tokens = 0
+            if not log.finished:
+                append = decode_pb2.Append(token_ids=log.tokens[-1:])
+                await decode.send(decode_pb2.DecodeRequest(append=append))
+                await Decoding(self._fleet, log, deadline, decode, prefill).run()
+
+
+def _cache_peer(route: Route[Member]) -> str:
+    # The address by which it calls itself, which is the one that other workers can reach.
+    return route.cache_peer.status.address if route.cache_peer else ""
