@@ -1,0 +1,3 @@
+from kvferry_cli.main import main
+
+main()

@@ -1,0 +1,38 @@
+"""Lets commands share flags: a dataclass parameter stands for one flag for each of its fields."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        members = [parameter]
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            members = list(inspect.signature(groups[name]).parameters.values())
+        parameters += [member.replace(kind=_KEYWORD) for member in members]
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(*(values.pop(field.name) for field in dataclasses.fields(group)))
+        command(**values)
+
+    vars(expanded)["__signature__"] = inspect.Signature(parameters)
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
+
+
+def to_arguments(*groups: Any) -> list[str]:
+    """The command line that gives another process the same values."""
+    values = {name: value for group in groups for name, value in vars(group).items()}
+    return [
+        f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None
+    ]

@@ -1,0 +1,127 @@
+"""The flags that servers share."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from kvferry_coordinator.settings import CoordinatorSettings, Disaggregate
+from kvferry_engine.options import EngineOptions
+from kvferry_worker.settings import WorkerSettings
+
+Model = Annotated[
+    str, typer.Argument(envvar="KVFERRY_MODEL", help="A Hugging Face hub name or a folder.")
+]
+
+
+def _flag(panel: str, text: str, **settings: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, **settings)
+
+
+_PORT = {"min": 0, "max": 65535}
+_SECONDS = {"min": 0.1, "max": 1e6}
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    host: Annotated[str, _flag("Server", "The interface to listen on.")] = "127.0.0.1"
+    port: Annotated[int, _flag("Server", "For HTTP; 0 takes a free one.", **_PORT)] = 8000
+    grpc_port: Annotated[int, _flag("Server", "For gRPC; 0 takes a free one.", **_PORT)] = 50051
+    revision: Annotated[str | None, _flag("Server", "A branch, tag or commit on the hub.")] = None
+    served_model_name: Annotated[
+        str | None, _flag("Server", "The name that clients use.", show_default="MODEL")
+    ] = None
+    max_model_len: Annotated[
+        int | None,
+        _flag("Server", "The longest prompt plus answer.", min=2, show_default="the model's"),
+    ] = None
+    failure_timeout: Annotated[
+        float, _flag("Server", "Seconds of silence that mean a worker is lost.", min=1, max=1e6)
+    ] = CoordinatorSettings.failure_timeout_s
+    drain_seconds: Annotated[
+        float, _flag("Server", "How long requests may go on after SIGTERM.", min=0, max=1e6)
+    ] = 25.0
+
+
+@dataclass(frozen=True)
+class RoutingFlags:
+    disaggregate: Annotated[
+        Disaggregate,
+        _flag("Routing", "When to use a prefill worker; auto spares it the shortest prompts."),
+    ] = CoordinatorSettings.disaggregate
+    elastic: Annotated[
+        bool, _flag("Routing", "Let every worker do both jobs while the load is of one kind.")
+    ] = CoordinatorSettings.elastic
+    max_retries: Annotated[
+        int, _flag("Routing", "Worker failures in a row that one request may outlive.", min=0)
+    ] = CoordinatorSettings.max_retries
+
+    def settings(self, server: ServerFlags) -> CoordinatorSettings:
+        return CoordinatorSettings(
+            self.disaggregate, self.elastic, server.failure_timeout, self.max_retries
+        )
+
+
+@dataclass(frozen=True)
+class WorkerFlags:
+    backend: Annotated[str, _flag("Worker", "auto, kernels (CPU) or torch.")] = (
+        EngineOptions.backend
+    )
+    device: Annotated[str, _flag("Worker", "cpu, or a torch device.")] = EngineOptions.device
+    dtype: Annotated[str, _flag("Worker", "Of the KV: auto, float16, bfloat16 or float32.")] = (
+        EngineOptions.dtype
+    )
+    threads: Annotated[
+        int | None, _flag("Worker", "For each worker.", min=1, max=1024, show_default="its cores")
+    ] = None
+    max_num_seqs: Annotated[int, _flag("Worker", "Sequences in one batch.", min=1)] = (
+        EngineOptions.max_num_seqs
+    )
+    max_queued: Annotated[
+        int, _flag("Worker", "Sequences beyond that before new ones are refused.", min=0)
+    ] = WorkerSettings.max_queued
+    block_size: Annotated[int, _flag("Worker", "Tokens in a block; a multiple of 16.", min=16)] = (
+        EngineOptions.block_size
+    )
+    kv_blocks: Annotated[
+        int | None,
+        _flag("Worker", "Blocks in the pool.", min=1, show_default="1 GiB, or one full context"),
+    ] = None
+    transport: Annotated[str, _flag("Worker", "auto, zmq, shm or a plug-in's name.")] = (
+        WorkerSettings.transport
+    )
+    kv_port: Annotated[int, _flag("Worker", "For zmq; 0 takes a free one.", **_PORT)] = (
+        WorkerSettings.kv_port
+    )
+    advertise_host: Annotated[
+        str | None, _flag("Worker", "How other workers reach this one.", show_default="--host")
+    ] = None
+    lease_seconds: Annotated[
+        float, _flag("Worker", "How long exported KV waits for a reader.", **_SECONDS)
+    ] = WorkerSettings.lease_s
+    watchdog_seconds: Annotated[
+        float, _flag("Worker", "A step or transfer this long fails /live.", **_SECONDS)
+    ] = WorkerSettings.watchdog_s
+
+    def engine_options(self, server: ServerFlags) -> EngineOptions:
+        return EngineOptions(
+            backend=self.backend,
+            device=self.device,
+            dtype=self.dtype,
+            threads=self.threads,
+            max_model_len=server.max_model_len,
+            max_num_seqs=self.max_num_seqs,
+            block_size=self.block_size,
+            kv_blocks=self.kv_blocks,
+        )
+
+    def settings(self, server: ServerFlags) -> WorkerSettings:
+        return WorkerSettings(
+            transport=self.transport,
+            kv_port=self.kv_port,
+            advertise_host=self.advertise_host,
+            lease_s=self.lease_seconds,
+            max_queued=self.max_queued,
+            failure_timeout_s=server.failure_timeout,
+            watchdog_s=self.watchdog_seconds,
+        )

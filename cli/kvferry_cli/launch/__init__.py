@@ -1,0 +1,1 @@
+"""Puts the services together as processes."""

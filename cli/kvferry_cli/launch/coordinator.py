@@ -1,0 +1,53 @@
+"""A coordinator's process."""
+
+import logging
+
+from kvferry.v1 import admin_pb2_grpc
+from kvferry_cli.flags import RoutingFlags, ServerFlags
+from kvferry_cli.launch.process import Signals, freeze_heap, run_service
+from kvferry_common.addresses import join_address
+from kvferry_common.model_files import ModelFiles, locate_description
+from kvferry_common.rpc import GrpcService
+from kvferry_coordinator.admin_service import AdminService
+from kvferry_coordinator.coordinator import Coordinator
+from kvferry_frontend.served_model import ServedModel
+from kvferry_frontend.server import Server
+
+logger = logging.getLogger("kvferry.coordinator")
+
+
+def run_coordinator(
+    model: str, flags: ServerFlags, routing: RoutingFlags, workers: list[str]
+) -> None:
+    async def serve() -> None:
+        server = Server(flags.host, flags.port, flags.grpc_port)
+        try:
+            files = locate_description(model, flags.revision)
+            signals = Signals()
+            coordinator = await start_coordinator(server, model, files, flags, routing)
+            for name in workers:
+                coordinator.fleet.membership.add_name(name)
+            grpc_address = join_address(flags.host, server.grpc_port)
+            http_address = join_address(flags.host, server.http_port)
+            logger.info("listening: gRPC on %s, HTTP on %s", grpc_address, http_address)
+            await signals.stopping.wait()
+            await signals.drain(lambda: server.stop(flags.drain_seconds))
+        finally:
+            await server.stop(0)
+
+    run_service("coordinator", serve())
+
+
+async def start_coordinator(
+    server: Server, model: str, files: ModelFiles, flags: ServerFlags, routing: RoutingFlags
+) -> Coordinator:
+    served = ServedModel.load(files, flags.served_model_name or model, flags.max_model_len)
+    coordinator = Coordinator(files.tokenizer_digest(), routing.settings(flags))
+    admin = GrpcService(
+        "kvferry.v1.AdminService",
+        admin_pb2_grpc.add_AdminServiceServicer_to_server,
+        AdminService(coordinator),
+    )
+    await server.start(served, coordinator, [admin])
+    freeze_heap()
+    return coordinator

@@ -1,0 +1,84 @@
+"""`kvferry serve`: a coordinator that also starts its workers."""
+
+import asyncio
+import dataclasses
+import json
+import shlex
+
+from kvferry_cli.flag_groups import to_arguments
+from kvferry_cli.flags import RoutingFlags, ServerFlags, WorkerFlags
+from kvferry_cli.launch.coordinator import start_coordinator
+from kvferry_cli.launch.cores import share_cores
+from kvferry_cli.launch.process import Signals, first_of, run_service
+from kvferry_cli.launch.supervisor import Supervisor
+from kvferry_common.addresses import join_address
+from kvferry_common.fleet import Role
+from kvferry_common.model_files import ModelFiles, locate_model
+from kvferry_coordinator.coordinator import Coordinator
+from kvferry_engine.resources import usable_cores, usable_threads
+from kvferry_frontend.server import Server
+
+
+def run_local(
+    model: str, flags: ServerFlags, routing: RoutingFlags, workers: WorkerFlags, roles: list[Role]
+) -> None:
+    flags = dataclasses.replace(flags, served_model_name=flags.served_model_name or model)
+
+    async def serve() -> None:
+        server = Server(flags.host, flags.port, flags.grpc_port)
+        supervisors: list[Supervisor] = []
+        try:
+            files = locate_model(model, flags.revision)
+            signals = Signals()
+            supervisors += _start_workers(files, flags, workers, roles)
+            coordinator = await start_coordinator(server, model, files, flags, routing)
+            # Ready with one worker, it would serve the first requests without the split.
+            coordinator.awaited_workers = len(roles)
+
+            async def until_drained() -> None:
+                await first_of(_announce(coordinator, server, flags), signals.stopping.wait())
+                await signals.stopping.wait()
+                await signals.drain(lambda: server.stop(flags.drain_seconds))
+
+            await first_of(until_drained(), *(each.run(coordinator.fleet) for each in supervisors))
+            await coordinator.fleet.membership.close()
+        finally:
+            await asyncio.gather(server.stop(0), *(each.stop() for each in supervisors))
+
+    run_service("coordinator", serve())
+
+
+def _start_workers(
+    files: ModelFiles, flags: ServerFlags, workers: WorkerFlags, roles: list[Role]
+) -> list[Supervisor]:
+    # Only the coordinator is public: workers stay on loopback, on free ports.
+    server = dataclasses.replace(flags, host="127.0.0.1", port=0, grpc_port=0)
+    threads = workers.threads or max(1, usable_threads() // len(roles))
+    cores = usable_cores()
+    shares = share_cores(cores, len(roles))
+    supervisors = []
+    for index, (role, share) in enumerate(zip(roles, shares, strict=True)):
+        kv_port = workers.kv_port and workers.kv_port + index
+        own = dataclasses.replace(workers, threads=threads, kv_port=kv_port)
+        arguments = [*to_arguments(server, own), "--", str(files.folder)]
+        supervisors.append(Supervisor(role, arguments, share if threads <= len(share) else cores))
+    return supervisors
+
+
+async def _announce(coordinator: Coordinator, server: Server, flags: ServerFlags) -> None:
+    while not coordinator.ready:
+        await coordinator.fleet.changed()
+    host = "127.0.0.1" if flags.host in ("0.0.0.0", "::") else flags.host
+    url = f"http://{join_address(host, server.http_port)}/v1"
+    grpc_address = join_address(host, server.grpc_port)
+    body = {
+        "model": flags.served_model_name,
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        "max_tokens": 64,
+    }
+    print(
+        f"\nkvferry is ready: OpenAI API at {url}, gRPC at {grpc_address}. Try it:\n\n"
+        f"  curl {shlex.quote(url + '/chat/completions')} -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n",
+        flush=True,
+    )

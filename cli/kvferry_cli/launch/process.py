@@ -1,0 +1,60 @@
+"""What every server process does around its service."""
+
+import asyncio
+import gc
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from kvferry_common.logs import configure_logging
+from kvferry_common.telemetry import telemetry
+
+
+def run_service(name: str, service: Coroutine[Any, Any, None]) -> None:
+    configure_logging(name)
+    with telemetry(name):
+        uvloop.run(service)
+
+
+def freeze_heap() -> None:
+    """Keeps the collector from walking start-up's objects, a pause that every stream would feel."""
+    gc.collect()
+    gc.freeze()
+
+
+class Signals:
+    """SIGTERM asks for a drain. Ctrl-C, or a second SIGTERM, asks for a stop without one."""
+
+    def __init__(self) -> None:
+        self.stopping = asyncio.Event()
+        self.urgent = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._terminate)
+        loop.add_signal_handler(signal.SIGINT, self._interrupt)
+
+    async def drain(self, draining: Callable[[], Awaitable[None]]) -> None:
+        if not self.urgent.is_set():
+            await first_of(draining(), self.urgent.wait())
+
+    def _terminate(self) -> None:
+        if self.stopping.is_set():
+            self.urgent.set()
+        self.stopping.set()
+
+    def _interrupt(self) -> None:
+        self.stopping.set()
+        self.urgent.set()
+
+
+async def first_of(*awaitables: Awaitable[object]) -> None:
+    """Waits for one to end, raises its exception if it has one, and cancels the others."""
+    tasks = list(map(asyncio.ensure_future, awaitables))
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,86 @@
+"""Keeps one local worker running."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import subprocess
+import sys
+
+from kvferry_cli.launch.cores import pinned_to
+from kvferry_cli.launch.lifeline import address_in
+from kvferry_cli.launch.process import first_of
+from kvferry_common.errors import StartupError
+from kvferry_common.fleet import Role, State
+from kvferry_coordinator.fleet import Fleet
+
+logger = logging.getLogger("kvferry.serve")
+
+_RETRY_S = 2.0
+_EXIT_WAIT_S = 5.0
+
+
+class Supervisor:
+    def __init__(self, role: Role, arguments: list[str], cores: list[int]) -> None:
+        self._role = role
+        self._command = [sys.executable, "-P", "-m", "kvferry_cli", role]
+        self._arguments = arguments
+        self._cores = cores
+        self._spawn()
+
+    async def run(self, fleet: Fleet) -> None:
+        """Raises StartupError if the first start fails. After that it restarts without end."""
+        await self._watch(fleet)
+        while True:
+            logger.warning("the %s worker %s; restarting it", self._role, await self._reap())
+            self._spawn()
+            try:
+                await self._watch(fleet)
+            except StartupError as error:
+                logger.error("%s", error)
+                await asyncio.sleep(_RETRY_S)
+
+    async def stop(self) -> None:
+        self._process.send_signal(signal.SIGINT if self._listening else signal.SIGKILL)
+        await self._reap()
+
+    def _spawn(self) -> None:
+        self._listening = False
+        self._lifeline, theirs = socket.socketpair()
+        with theirs, pinned_to(self._cores):
+            self._process = subprocess.Popen(
+                [*self._command, f"--lifeline-fd={theirs.fileno()}", *self._arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                # Ctrl-C must reach the coordinator alone, which then stops things in order.
+                start_new_session=True,
+            )
+
+    async def _watch(self, fleet: Fleet) -> None:
+        """Returns when the worker has died, or is stuck."""
+        reader, writer = await asyncio.open_connection(sock=self._lifeline.dup())
+        with contextlib.closing(writer):
+            if not (report := await reader.readline()):
+                raise StartupError(f"the {self._role} worker {await self._reap()} while starting")
+            address, self._listening = address_in(report), True
+            fleet.membership.add_name(address)
+            try:
+                await first_of(reader.read(), self._kill_if_stuck(fleet, address))
+            finally:
+                fleet.membership.remove_name(address)
+
+    async def _kill_if_stuck(self, fleet: Fleet, address: str) -> None:
+        members = fleet.membership.members
+        while address not in members or members[address].status.state != State.STUCK:
+            await fleet.changed()
+        self._process.kill()
+
+    async def _reap(self) -> str:
+        try:
+            await asyncio.to_thread(self._process.wait, _EXIT_WAIT_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        code = await asyncio.to_thread(self._process.wait)
+        self._lifeline.close()
+        return f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"

@@ -1,0 +1,107 @@
+"""A worker's process: one engine under both services."""
+
+import asyncio
+import logging
+import os
+import sys
+
+from kvferry.v1 import (
+    admin_pb2_grpc,
+    decode_pb2_grpc,
+    kv_pb2_grpc,
+    prefill_pb2_grpc,
+    worker_pb2_grpc,
+)
+from kvferry_cli.flags import ServerFlags, WorkerFlags
+from kvferry_cli.launch.lifeline import Lifeline
+from kvferry_cli.launch.process import Signals, first_of, freeze_heap, run_service
+from kvferry_common.addresses import join_address
+from kvferry_common.errors import StartupError
+from kvferry_common.fleet import Role
+from kvferry_common.model_files import locate_model
+from kvferry_common.rpc import GrpcService
+from kvferry_decode.service import DecodeService
+from kvferry_frontend.served_model import ServedModel
+from kvferry_frontend.server import Server
+from kvferry_prefill.service import PrefillService
+from kvferry_worker import metrics
+from kvferry_worker.admin_service import AdminService
+from kvferry_worker.loading import load_worker
+from kvferry_worker.watch_service import WatchService
+from kvferry_worker.worker import Worker
+
+logger = logging.getLogger("kvferry.worker")
+
+
+def run_worker(
+    role: Role, model: str, server: ServerFlags, flags: WorkerFlags, lifeline_fd: int | None
+) -> None:
+    lifeline = None if lifeline_fd is None else Lifeline(lifeline_fd)
+    try:
+        run_service(role, _serve(role, model, server, flags, lifeline))
+    except StartupError as error:
+        if not lifeline:
+            raise
+        lifeline.report(error=str(error))  # The parent prints it, once for all workers.
+        sys.exit(1)
+    # An ordinary exit would wait for the engine's thread, which may be in a step that never ends.
+    os._exit(0)
+
+
+async def _serve(
+    role: Role, model: str, flags: ServerFlags, own: WorkerFlags, lifeline: Lifeline | None
+) -> None:
+    server = Server(flags.host, flags.port, flags.grpc_port)
+    try:
+        files = locate_model(model, flags.revision)
+        served = ServedModel.load(files, flags.served_model_name or model, flags.max_model_len)
+        options, settings = own.engine_options(flags), own.settings(flags)
+        worker = load_worker(role, files, options, settings, flags.host, server.grpc_port)
+        metrics.observe(worker.own_status)
+        freeze_heap()
+
+        signals = Signals()
+        await server.start(served, worker, _services(worker))
+        http = join_address(flags.host, server.http_port)
+        logger.info("ready: gRPC on %s, HTTP on %s", worker.tickets.address, http)
+        if lifeline:
+            lifeline.report(address=worker.tickets.address)
+        await first_of(worker.run(), _until_drained(worker, signals, flags.drain_seconds))
+    finally:
+        await server.stop(0)
+
+
+async def _until_drained(worker: Worker, signals: Signals, limit_s: float) -> None:
+    await first_of(signals.stopping.wait(), worker.draining.wait())
+    worker.start_draining()
+    await signals.drain(lambda: first_of(worker.drained(), asyncio.sleep(limit_s)))
+    if running := worker.own_status().running:
+        logger.warning("stopping with %d sequences unfinished", running)
+
+
+def _services(worker: Worker) -> list[GrpcService]:
+    return [
+        GrpcService(
+            "kvferry.v1.PrefillService",
+            prefill_pb2_grpc.add_PrefillServiceServicer_to_server,
+            PrefillService(worker),
+        ),
+        GrpcService(
+            "kvferry.v1.DecodeService",
+            decode_pb2_grpc.add_DecodeServiceServicer_to_server,
+            DecodeService(worker),
+        ),
+        GrpcService(
+            "kvferry.v1.KvService", kv_pb2_grpc.add_KvServiceServicer_to_server, worker.kv_service
+        ),
+        GrpcService(
+            "kvferry.v1.WorkerService",
+            worker_pb2_grpc.add_WorkerServiceServicer_to_server,
+            WatchService(worker),
+        ),
+        GrpcService(
+            "kvferry.v1.AdminService",
+            admin_pb2_grpc.add_AdminServiceServicer_to_server,
+            AdminService(worker),
+        ),
+    ]

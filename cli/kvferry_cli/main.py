@@ -1,0 +1,62 @@
+"""The commands. Each imports what it needs only when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from kvferry_cli import admin, servers
+from kvferry_cli.bench.command import bench
+from kvferry_cli.chat import chat
+from kvferry_cli.flag_groups import with_flag_groups
+from kvferry_cli.generate import generate
+
+app = typer.Typer(
+    help="An LLM server that runs prefill and decode on separate workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_COMMANDS: list[Callable[..., None]] = [
+    *(servers.serve, servers.coordinator, servers.prefill, servers.decode),
+    *(chat, generate, admin.status, admin.drain, admin.role, bench),
+]
+for command in _COMMANDS:
+    app.command(context_settings={"auto_envvar_prefix": "KVFERRY"})(with_flag_groups(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvferry {version('kvferry')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top_level(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # Kubernetes sets NAME_PORT=tcp://... for each Service, which would be taken for a flag.
+    for name, value in list(os.environ.items()):
+        if name.startswith("KVFERRY_") and value.startswith("tcp://"):
+            del os.environ[name]
+    # Nothing here forks without exec, and gRPC's fork handlers print warnings.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # The kernels have their own threads; those of numpy's BLAS would only take up memory.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+    from kvferry_common.errors import StartupError
+
+    try:
+        app(prog_name="kvferry")
+    except StartupError as error:
+        sys.exit(f"error: {error}")
