@@ -1,8 +1,4 @@
-"""The kvferry client.
-
-with kvferry.Client("127.0.0.1:50051") as client:
-    print(client.generate("The capital of France is", max_tokens=8).text)
-"""
+"""The kvferry client: `Client` and `AsyncClient`, over gRPC."""
 
 from kvferry._async_client import AsyncClient
 from kvferry._channel import DEFAULT_ADDRESS
