@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from kvferry_cli.bench.report import Report
 
 _DEFAULT_TARGET = "http://127.0.0.1:8000"
+_FILE_COLUMNS = 400  # A table in a file or a pipe should not wrap.
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _EXIT_FAILURES, _EXIT_CANNOT_RUN, _EXIT_INTERRUPTED = 1, 2, 130
 
@@ -162,7 +163,10 @@ def _present(report: "Report", json_path: Path | None, plot: Path | None) -> int
     from kvferry_cli.bench.report import write_report
     from kvferry_cli.bench.table import print_report
 
-    print_report(report, Console(highlight=False))
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _FILE_COLUMNS
+    print_report(report, console)
     try:
         if json_path:
             write_report(report, json_path)

@@ -50,7 +50,7 @@ def write_plot(report: Report, path: Path) -> None:
         rows = figure.add_gridspec(2, height_ratios=heights)
         _draw_timelines(figure.add_subfigure(rows[0]), report, colors)
         _draw_bars(figure.add_subfigure(rows[1]), report, colors)
-        figure.savefig(path, dpi=150)
+        figure.savefig(path, dpi=150, bbox_inches="tight", pad_inches=0.15)
 
 
 def _typical_run(report: Report, target: str) -> Run:
@@ -89,7 +89,7 @@ def _draw_timelines(figure: SubFigure, report: Report, colors: list[str]) -> Non
     above, below = grid[:, 0]
     above.set(yscale="log", ylabel="Gap between tokens (ms)")
     above.set(xlim=(0, max(run.duration_s for run in runs)))
-    above.set(ylim=(usual_ms / 3, max(1.5 * lengths_ms[-1], 3 * usual_ms)))
+    above.set(ylim=(usual_ms / 2, max(1.5 * lengths_ms[-1], 3 * usual_ms)))
     above.yaxis.set(
         major_locator=LogLocator(subs=(1, 3)),
         major_formatter=ticks,
@@ -99,6 +99,7 @@ def _draw_timelines(figure: SubFigure, report: Report, colors: list[str]) -> Non
     below.invert_yaxis()
     bar = figure.colorbar(lanes, ax=grid[1], label="Gap (ms)", aspect=9, pad=0.01, format=ticks)
     bar.minorticks_off()
+    bar.locator = LogLocator(subs=(1, 3))
     keys: list[Line2D | Patch] = [Line2D([], [], ls="", marker=".", color="#555", label="a token")]
     records = [record for run in runs for record in run.requests]
     if any(record.is_long for record in records):

@@ -49,7 +49,7 @@ def format_figure(value: float | None) -> str:
 
 def print_report(report: Report, console: Console) -> None:
     table = Table(title=escape(report.title), caption=f"seed {report.seed}", box=box.SIMPLE_HEAD)
-    table.add_column(overflow="fold")
+    table.add_column(no_wrap=True)
     for target in report.summary:
         table.add_column(escape(target), justify="right", overflow="fold")
     if len(report.summary) > 1:
