@@ -1,6 +1,8 @@
 """Draws the targets side by side: every gap over time, each stream as a lane, and the figures."""
 
 import math
+import statistics
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from kvferry_cli.bench.records import Outcome, Record, Run
+from kvferry_cli.bench.records import Record, Run
 from kvferry_cli.bench.report import Report
 from kvferry_cli.bench.table import format_figure
 
@@ -60,10 +62,10 @@ def _typical_run(report: Report, target: str) -> Run:
 
 
 def _gaps(record: Record) -> list[tuple[float, float, float]]:
-    """Each gap's start, end and length in ms. A wait that never ended is one too."""
+    """Each gap's start, end and length in ms. A stall that never ended is one too."""
     times_s = record.chunk_times_s
-    ends_s = times_s[1:] if record.outcome is Outcome.COMPLETED else [*times_s[1:], record.ended_s]
-    pairs = zip(times_s, ends_s, strict=False)
+    is_stalled = record.open_wait_s > statistics.median(record.gaps_s or [0.0])
+    pairs = pairwise([*times_s, record.ended_s] if is_stalled else times_s)
     return [(start_s, end_s, max(1000 * (end_s - start_s), _FLOOR_MS)) for start_s, end_s in pairs]
 
 
