@@ -35,7 +35,10 @@ class Engine:
         blocks = _pool_blocks(options, self.layout, context)
         self.memory = allocate(self.layout.pool_bytes(blocks))
         threads = options.threads or usable_threads()
-        self._backend = _load_backend(options, checkpoint, self.layout, self.memory, threads)
+        try:
+            self._backend = _load_backend(options, checkpoint, self.layout, self.memory, threads)
+        except MemoryError as error:
+            raise StartupError(f"the model does not fit in memory: {error}") from error
         self._sampler = Sampler(config.vocab_size)
 
         limits = self._backend.limits

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401 (it teaches numpy, and so safetensors, bfloat16)
 import numpy as np
 import safetensors
 import xxhash
@@ -12,10 +13,10 @@ from numpy.typing import NDArray
 
 from kvferry_common.errors import StartupError
 from kvferry_common.model_files import ModelFiles
-from kvferry_engine.kv_layout import DTYPES
 from kvferry_engine.model.config import ModelConfig
 
 _INDEX = "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 Tensor = NDArray[Any]
@@ -112,11 +113,11 @@ class Checkpoint:
             raise StartupError(f"the weights in {self._folder} have no tensor {name}")
         # Opened for each tensor, since an open file keeps all that was read of it resident.
         with _open(self._paths[name]) as shard:
+            if (dtype := shard.get_slice(name).get_dtype()) not in _DTYPE_NAMES:
+                raise StartupError(f"{name} has type {dtype}, which is not supported")
             tensor: Tensor = shard.get_tensor(name)
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {tensor.shape}, but config.json implies {shape}")
-        if tensor.dtype not in DTYPES.values():
-            raise StartupError(f"{name} has type {tensor.dtype}, which is not supported")
         self._digests[name] = xxhash.xxh3_64_hexdigest(tensor.view(np.uint8).data)
         return tensor
 
@@ -133,6 +134,9 @@ def _shards(files: ModelFiles) -> list[Path]:
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise StartupError(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
         with safetensors.safe_open(path, framework="numpy") as shard:
             yield shard
     except (OSError, safetensors.SafetensorError) as error:

@@ -12,6 +12,8 @@ from kvferry_common.errors import StartupError
 from kvferry_common.model_files import ModelFiles
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_DEFAULT_WINDOW = 4096
+"""What transformers assumes where sliding_window is left out. Only null turns it off."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,10 @@ class ModelConfig:
 
 
 def read_config(files: ModelFiles, context: int) -> ModelConfig:
-    raw = {key: value for key, value in files.read_json("config.json").items() if value is not None}
+    written = files.read_json("config.json")
+    if written.get("model_type") == "mistral" or written.get("use_sliding_window"):
+        written.setdefault("sliding_window", _DEFAULT_WINDOW)
+    raw = {key: value for key, value in written.items() if value is not None}
     _check_supported(raw, context)
 
     def size(name: str, default: int | None = None) -> int:
@@ -76,6 +81,8 @@ def _check_supported(raw: Mapping[str, Any], context: int) -> None:
         raise StartupError("quantization_config is not supported: use an unquantized checkpoint")
     if (activation := raw.get("hidden_act", "silu")) != "silu":
         raise _unsupported("hidden_act", activation, "it must be silu")
+    if (tied := raw.get("tie_word_embeddings", False)) not in (True, False):
+        raise _unsupported("tie_word_embeddings", tied, "it must be true or false, without quotes")
     if "sliding_window" in raw and raw.get("use_sliding_window", family == "mistral"):
         window = _positive(raw, "sliding_window")
         if window < context:
