@@ -1,0 +1,83 @@
+"""Runs an engine or a back end without a worker around it."""
+
+import functools
+from random import Random
+
+import numpy as np
+
+from kvferry_common.model_files import ModelFiles
+from kvferry_common.tokens import SequenceRequest
+from kvferry_engine.backends.base import Chunk
+from kvferry_engine.backends.cpu import CpuBackend
+from kvferry_engine.engine import Engine
+from kvferry_engine.kv_layout import KvLayout
+from kvferry_engine.model.checkpoint import Checkpoint
+from kvferry_engine.model.config import read_config
+from kvferry_engine.options import EngineOptions
+from kvferry_engine.sequence import Sequence
+
+BLOCKS = 64
+BLOCK_SIZE = 16
+
+
+def random_tokens(count, seed=0):
+    return Random(f"{count} {seed}").choices(range(256), k=count)
+
+
+def allocate(size_bytes):
+    return memoryview(bytearray(size_bytes))
+
+
+def start_engine(folder, **options):
+    options = EngineOptions(**{"threads": 1, "kv_blocks": BLOCKS, **options})
+    return Engine(ModelFiles(folder), options, allocate)
+
+
+def generate(engine, requests):
+    """The new tokens of each request, from running them all together."""
+    scheduler = engine.scheduler
+    answers = {Sequence(request, engine.layout.block_size): [] for request in requests}
+    for sequence in answers:
+        scheduler.add(sequence)
+    while (step := scheduler.schedule()).work:
+        tokens = engine.run(step, [])
+        scheduler.commit(step, [token.id for token in tokens])
+        choosing = [sequence for sequence, chunk in step.work if chunk.needs_logits]
+        for sequence, token in zip(choosing, tokens, strict=True):
+            answers[sequence].append(token)
+            if token.finish_reason:
+                scheduler.remove(sequence)
+    assert not scheduler.running + scheduler.waiting
+    return list(answers.values())
+
+
+def request(prompt, sampling, generated=()):
+    return SequenceRequest("", prompt, sampling, generated)
+
+
+class Model:
+    """A back end and its pool. `blocks` is that memory, with a row of bytes for each block."""
+
+    def __init__(self, folder, backend="kernels", *, threads=1, dtype="float16"):
+        files = ModelFiles(folder)
+        self.config = config = read_config(files, files.context_length(None))
+        self.layout = KvLayout(config.layers, config.kv_heads, config.head_dim, BLOCK_SIZE, dtype)
+        memory = allocate(self.layout.pool_bytes(BLOCKS))
+        self.blocks = np.frombuffer(memory, np.uint8, BLOCKS * self.layout.block_bytes)
+        self.blocks = self.blocks.reshape(BLOCKS, -1)
+        load = CpuBackend
+        if backend == "torch":
+            # Imported late, to spare the processes that only run the kernels.
+            from kvferry_engine.backends.torch import TorchBackend
+
+            load = functools.partial(TorchBackend, device="cpu")
+        self.backend = load(Checkpoint(files, config), self.layout, memory, threads)
+
+    def step(self, *chunks):
+        return self.backend.step(chunks).copy()
+
+    def logits(self, tokens, table, cuts=()):
+        """After the last token, from a step for each of the pieces between the cuts."""
+        for start, end in zip([0, *cuts], [*cuts, len(tokens)], strict=True):
+            logits = self.step(Chunk(tokens[start:end], start, table, end == len(tokens)))
+        return logits[0]

@@ -1,0 +1,209 @@
+"""Whatever a worker does to the scheduler, in any order, the pool stays sound and work ends."""
+
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from kvferry_engine.backends.base import Limits
+from kvferry_engine.scheduler import Budget
+from tests.engine.simulation import BLOCK, DEFAULT, TIGHTEST, VOCAB, Simulation, next_token
+
+SETTINGS = settings(
+    max_examples=60, stateful_step_count=50, deadline=None, suppress_health_check=list(HealthCheck)
+)
+ANY_LIMITS = st.builds(
+    Limits,
+    mixed_batches=st.booleans(),
+    chunked_prefill=st.booleans(),
+    prefills_per_step=st.sampled_from([None, 1, 2]),
+    prefix_reuse=st.booleans(),
+    reserved_blocks=st.integers(0, 2),
+)
+each_set_of_limits = pytest.mark.parametrize(
+    "limits", [st.just(DEFAULT), st.just(TIGHTEST), ANY_LIMITS], ids=["default", "tightest", "any"]
+)
+BUDGETS = st.builds(Budget, st.sampled_from([8, 3, 1]), st.integers(6, 20), st.integers(1, 6))
+PICKS = st.integers(0, 100)
+
+
+@st.composite
+def requests(draw, longest):
+    """A prompt and its max_tokens. Prompts are zeros up to some point, so that many begin alike."""
+    length = draw(st.integers(1, longest - 1))
+    fork = draw(st.integers(0, length))
+    return [0] * fork + [1] * (length - fork), draw(st.integers(1, longest - length))
+
+
+class Worker(RuleBasedStateMachine):
+    def __init__(self, limits):
+        super().__init__()
+        self.limits = limits
+        self.exits = ExitStack()
+        self.world = None
+
+    @initialize(data=st.data(), capacity=st.integers(2, 10), budget=BUDGETS)
+    def start(self, data, capacity, budget):
+        self.world = Simulation(capacity, data.draw(self.limits), budget)
+        self.longest = min(capacity, 6) * BLOCK
+        self.arriving = []
+        self.changes = self.exits.enter_context(self.world.pool.journal())
+        self.mirror = set()
+
+    @rule(
+        data=st.data(),
+        count=st.integers(1, 3),
+        salt=st.sampled_from(["", "tenant"]),
+        prefill_only=st.booleans(),
+        held=st.booleans(),
+        resumed=st.integers(0, 3),
+    )
+    def add(self, data, count, salt, prefill_only, held, resumed):
+        for _ in range(count):
+            prompt, max_tokens = data.draw(requests(self.longest))
+            generated = [1] * min(resumed, max_tokens - 1)
+            flags = {"prefill_only": prefill_only, "held": held}
+            sequence = self.world.add(prompt, max_tokens, generated=generated, salt=salt, **flags)
+            if held:
+                self.arriving.append(sequence)
+
+    @rule(steps=st.integers(1, 6))
+    def step(self, steps):
+        """Ends in mid-step, which is where most events find a busy worker."""
+        for _ in range(steps):
+            if self.world.pending:
+                self.world.finish_step()
+            self.world.begin_step()
+
+    @precondition(lambda self: self.world.pending)
+    @rule(fails=st.booleans())
+    def end_step(self, fails):
+        self.world.fail_step() if fails else self.world.finish_step()
+
+    @precondition(lambda self: self.world.live)
+    @rule(pick=PICKS)
+    def cancel(self, pick):
+        self.world.remove(choose(self.world.live, pick))
+
+    @precondition(lambda self: self.admitted_arrivals())
+    @rule(pick=PICKS, missing=st.integers(0, 6), corrupt=st.booleans(), appended=st.integers(0, 6))
+    def fetch_then_append(self, pick, missing, corrupt, appended):
+        sequence = choose(self.admitted_arrivals(), pick)
+        self.world.fetch(sequence, len(sequence.tokens) - missing, corrupt=corrupt)
+        if not sequence.prefill_only:  # Only a Decode call has an Append.
+            room = sequence.sampling.max_tokens - 1 - sequence.generated
+            sequence.tokens += [VOCAB - 1] * min(appended, room)
+
+    @precondition(lambda self: self.world.live)
+    @rule(pick=PICKS)
+    def hold(self, pick):
+        choose(self.world.live, pick).held = True
+
+    @precondition(lambda self: self.resting())
+    @rule(pick=PICKS)
+    def resume(self, pick):
+        sequence = choose(self.resting(), pick)
+        self.arriving = [each for each in self.arriving if each is not sequence]
+        self.world.scheduler.resume(sequence)
+
+    @precondition(lambda self: self.exportable())
+    @rule(pick=PICKS)
+    def lease(self, pick):
+        sequence = choose(self.exportable(), pick)
+        self.world.leases.append(sequence.blocks[: sequence.computed // BLOCK])
+        self.world.pool.retain(self.world.leases[-1])
+
+    @precondition(lambda self: self.world.leases)
+    @rule()
+    def end_lease(self):
+        self.world.pool.release(self.world.leases.pop(0))
+
+    @precondition(lambda self: self.changes)
+    @rule()
+    def read_the_journal(self):
+        for block_hash, cached in self.changes.items():
+            (self.mirror.add if cached else self.mirror.remove)(block_hash)
+        self.changes.clear()
+        with self.world.pool.journal() as cache:
+            assert self.mirror == cache.keys()
+
+    @invariant()
+    def exactly_the_held_blocks_are_pinned(self):
+        world = self.world
+        pinned = set(filter(world.pool.is_pinned, range(len(world.memory))))
+        assert pinned == set(world.holds())
+        assert world.pool.pinned == len(pinned)
+
+    @invariant()
+    def every_sequence_is_in_one_queue_and_has_its_own_kv(self):
+        scheduler = self.world.scheduler
+        assert sorted(scheduler.running + scheduler.waiting, key=id) == sorted(
+            self.world.live, key=id
+        )
+        assert not any(sequence.blocks for sequence in scheduler.waiting)
+        for sequence in scheduler.running:
+            self.world.check_prefix(sequence, sequence.blocks, sequence.computed)
+
+    @invariant()
+    def nothing_is_cached_without_prefix_reuse(self):
+        assert self.world.scheduler.limits.prefix_reuse or not self.world.pool.cached
+
+    def teardown(self):
+        if not self.world:
+            return
+        if self.world.pending:
+            self.world.finish_step()
+        while self.world.leases:
+            self.end_lease()
+        while self.resting():
+            self.resume(0)
+        self.world.run()
+        assert self.world.pool.pinned == 0
+        self.read_the_journal()
+        self.exits.close()
+
+    def admitted_arrivals(self):
+        return [each for each in self.world.scheduler.running if each in self.arriving]
+
+    def resting(self):
+        in_flight = self.world.scheduler.in_flight
+        return [each for each in self.world.live if each.held and each not in in_flight]
+
+    def exportable(self):
+        return [each for each in self.world.scheduler.running if not each.held]
+
+
+def choose(options, pick):
+    return options[pick % len(options)]
+
+
+@each_set_of_limits
+def test_the_pool_stays_sound_whatever_a_worker_does(limits):
+    run_state_machine_as_test(lambda: Worker(limits), settings=SETTINGS)
+
+
+@each_set_of_limits
+@SETTINGS
+@given(data=st.data(), capacity=st.integers(1, 8), budget=BUDGETS)
+def test_every_sequence_gets_its_own_answer_in_a_pool_that_barely_fits_one(
+    limits, data, capacity, budget
+):
+    world = Simulation(capacity, data.draw(limits), budget)
+    expected = {}
+    for prompt, _ in data.draw(st.lists(requests(capacity * BLOCK), min_size=2, max_size=8)):
+        sequence = world.add(prompt, capacity * BLOCK - len(prompt))
+        expected[sequence] = tokens = list(prompt)
+        while len(tokens) < capacity * BLOCK:
+            tokens.append(next_token(tokens))
+    world.run()
+    assert {sequence: sequence.tokens for sequence in world.finished} == expected
+    assert world.pool.pinned == 0

@@ -1,0 +1,30 @@
+"""Prints a digest of what the kernels compute, for comparison across CPU targets."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+from kvferry_common.sampling import Sampling
+from tests.engine.driving import generate, random_tokens, request, start_engine
+
+SAMPLINGS = [
+    Sampling(20, temperature=0, logprobs=20),
+    Sampling(20, temperature=0.8, top_p=0.9, top_k=100, min_p=0.01, seed=5, logprobs=20),
+    Sampling(20, repetition_penalty=1.3, frequency_penalty=0.5, seed=6, logprobs=20),
+]
+REQUESTS = [
+    request(random_tokens(length), SAMPLINGS[index % len(SAMPLINGS)])
+    for index, length in enumerate([1, 15, 16, 17, 127, 200])
+]
+
+
+def transcript(folder):
+    engine = start_engine(folder)
+    tokens = repr(generate(engine, REQUESTS)).encode()
+    return " ".join(hashlib.sha256(part).hexdigest() for part in (tokens, engine.memory))
+
+
+if __name__ == "__main__":
+    from kvferry_engine.kernels.compiler import CONVERTS_HALF, HAS_AVX512
+
+    print(HAS_AVX512, CONVERTS_HALF, transcript(Path(sys.argv[1])))
