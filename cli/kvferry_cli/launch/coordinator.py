@@ -32,6 +32,7 @@ def run_coordinator(
             logger.info("listening: gRPC on %s, HTTP on %s", grpc_address, http_address)
             await signals.stopping.wait()
             await signals.drain(lambda: server.stop(flags.drain_seconds))
+            await coordinator.fleet.membership.close()
         finally:
             await server.stop(0)
 

@@ -11,11 +11,19 @@ import uvloop
 from kvferry_common.logs import configure_logging
 from kvferry_common.telemetry import telemetry
 
+_UNWIND_S = 0.5
+
 
 def run_service(name: str, service: Coroutine[Any, Any, None]) -> None:
+    async def run() -> None:
+        await service
+        # gRPC prints a stack trace for each call that is still unwinding when the loop closes.
+        if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(unwinding, timeout=_UNWIND_S)
+
     configure_logging(name)
     with telemetry(name):
-        uvloop.run(service)
+        uvloop.run(run())
 
 
 def freeze_heap() -> None:

@@ -56,7 +56,7 @@ class KvServiceServicer:
 
         The reader sends Open, then Read once it has room. The source announces ranges as it computes
         them. Having copied them, the reader sends Confirm, and trusts the bytes only once Confirmed
-        comes back. NOT_FOUND: the lease is gone.
+        comes back. The reader ends the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,7 +38,7 @@ class KvServiceStub:
 
     The reader sends Open, then Read once it has room. The source announces ranges as it computes
     them. Having copied them, the reader sends Confirm, and trusts the bytes only once Confirmed
-    comes back. NOT_FOUND: the lease is gone.
+    comes back. The reader ends the call.
     """
     Export: _grpc.UnaryStreamMultiCallable[_kv_pb2.ExportRequest, _kv_pb2.ExportResponse]
     """Sends a ticket for as much of a prefix as the cache holds. The lease ends with the call."""
@@ -53,7 +53,7 @@ class KvServiceAsyncStub(KvServiceStub):
 
     The reader sends Open, then Read once it has room. The source announces ranges as it computes
     them. Having copied them, the reader sends Confirm, and trusts the bytes only once Confirmed
-    comes back. NOT_FOUND: the lease is gone.
+    comes back. The reader ends the call.
     """
     Export: _aio.UnaryStreamMultiCallable[_kv_pb2.ExportRequest, _kv_pb2.ExportResponse]  # type: ignore[assignment]
     """Sends a ticket for as much of a prefix as the cache holds. The lease ends with the call."""
@@ -71,7 +71,7 @@ class KvServiceServicer(metaclass=_abc_1.ABCMeta):
 
         The reader sends Open, then Read once it has room. The source announces ranges as it computes
         them. Having copied them, the reader sends Confirm, and trusts the bytes only once Confirmed
-        comes back. NOT_FOUND: the lease is gone.
+        comes back. The reader ends the call.
         """
 
     @_abc_1.abstractmethod

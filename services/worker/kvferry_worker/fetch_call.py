@@ -1,7 +1,7 @@
 """The reader's end of a Fetch call, which keeps the lease alive and notices a silent source."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import contextlib
 from typing import Self
 
 import grpc
@@ -26,14 +26,15 @@ class FetchCall:
         )
         self._requests.put_nowait(kv_pb2.FetchRequest(open=opening))
         stub = kv_pb2_grpc.KvServiceStub(channel)
-        self._call = stub.Fetch(self._send(), metadata=trace_metadata())
-        self._listening = asyncio.create_task(self._listen())
+        self._call = stub.Fetch(metadata=trace_metadata())
+        self._tasks = [asyncio.create_task(self._send()), asyncio.create_task(self._listen())]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._listening.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._call.cancel()
 
     def read_from(self, first_block: int) -> None:
@@ -52,16 +53,19 @@ class FetchCall:
         event = await self._events.get()
         if isinstance(event, Exception):
             raise event
+        if event.HasField("gone"):
+            raise UnusableTicketError("the lease is gone")
         if event.WhichOneof("event") != kind:
             raise TransportError(f"the source sent {event.WhichOneof('event')} in place of {kind}")
         return event
 
-    async def _send(self) -> AsyncIterator[kv_pb2.FetchRequest]:
-        while True:
-            request = await self._requests.get()
-            yield request
-            if request.HasField("confirm"):
-                return
+    async def _send(self) -> None:
+        # If the call has ended, the listener learns why.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            request = kv_pb2.FetchRequest()
+            while not request.HasField("confirm"):
+                request = await self._requests.get()
+                await self._call.write(request)
 
     async def _listen(self) -> None:
         responses = aiter(self._call)
@@ -77,10 +81,8 @@ class FetchCall:
             self._events.put_nowait(source_failure(error))
 
 
-def source_failure(error: Exception) -> Exception:
+def source_failure(error: Exception) -> TransportError:
     if isinstance(error, grpc.aio.AioRpcError):
-        if error.code() == grpc.StatusCode.NOT_FOUND:
-            return UnusableTicketError(error.details())
         return TransportError(f"{error.code().name}: {error.details()}")
     silent = isinstance(error, TimeoutError)
     return TransportError("the source went silent" if silent else "the source ended the call")

@@ -157,6 +157,8 @@ class Fetcher:
         def release(copy: asyncio.Task[None]) -> None:
             self._copies.remove(copy)
             self._steps.release(local)
+            if not copy.cancelled():
+                copy.exception()  # If the job has left, nobody else will look.
 
         self._tables.pool.retain(local)
         copy = asyncio.create_task(read())

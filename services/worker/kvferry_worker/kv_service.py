@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 import grpc
 
 from kvferry.v1 import kv_pb2
-from kvferry_common.errors import InvalidRequestError, NotFoundError
 from kvferry_common.fleet import HEARTBEAT_S
 from kvferry_common.rpc import rpc_scope
 from kvferry_engine.block_pool import BlockPool
@@ -17,6 +16,7 @@ from kvferry_worker.pool_memory import PoolMemory
 from kvferry_worker.tickets import Tickets
 
 _FetchContext = grpc.aio.ServicerContext[kv_pb2.FetchRequest, kv_pb2.FetchResponse]
+_GONE = kv_pb2.FetchResponse(gone=kv_pb2.Gone())
 
 
 class KvService:
@@ -50,22 +50,23 @@ class KvService:
         async with rpc_scope("kvferry.v1.KvService/Fetch", opening.request_id, context):
             lease = self._leases.find(opening.lease_id)
             if lease is None or opening.incarnation != self._tickets.incarnation:
-                raise NotFoundError("the lease is gone")
-            with _Reader(lease, requests) as reader:
-                await self._serve(lease, reader, context)
-            self.bytes_sent += reader.bytes_read or 0
-            await context.write(kv_pb2.FetchResponse(confirmed=kv_pb2.Confirmed()))
-
-    async def _serve(self, lease: Lease, reader: "_Reader", context: _FetchContext) -> None:
-        """Returns once the reader has confirmed, if the lease held until then."""
-        announced, heartbeat_at = 0, time.monotonic() + self._heartbeat_s
-        while True:
-            if lease.ended.is_set():
-                raise NotFoundError("the lease ended")
-            if reader.bytes_read is not None:
+                await context.write(_GONE)
+                async for _ in requests:
+                    pass
                 return
-            if reader.left:
-                raise InvalidRequestError("the reader left without confirming")
+            with _Reader(lease, requests) as reader:
+                await self._announce(lease, reader, context)
+                if lease.ended.is_set():
+                    await context.write(_GONE)
+                    await reader.listening
+                elif reader.bytes_read is not None:
+                    self.bytes_sent += reader.bytes_read
+                    await context.write(kv_pb2.FetchResponse(confirmed=kv_pb2.Confirmed()))
+
+    async def _announce(self, lease: Lease, reader: "_Reader", context: _FetchContext) -> None:
+        """Returns once the reader has confirmed or left, or the lease has ended."""
+        announced, heartbeat_at = 0, time.monotonic() + self._heartbeat_s
+        while not (lease.ended.is_set() or reader.finished):
             first = max(announced, reader.first_block or 0)
             if reader.first_block is not None and first < len(lease.blocks):
                 blocks, announced = lease.blocks[first:], len(lease.blocks)
@@ -89,18 +90,18 @@ class _Reader:
     def __init__(self, lease: Lease, requests: AsyncIterator[kv_pb2.FetchRequest]) -> None:
         self.first_block: int | None = None
         self.bytes_read: int | None = None
-        self.left = False
+        self.finished = False
         self._lease = lease
         self._requests = requests
 
     def __enter__(self) -> "_Reader":
         self._lease.open_fetches += 1
         self._lease.renewed_at = time.monotonic()
-        self._listening = asyncio.create_task(self._listen())
+        self.listening = asyncio.create_task(self._listen())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._listening.cancel()
+        self.listening.cancel()
         self._lease.open_fetches -= 1
         self._lease.reading_fetches -= self.first_block is not None
 
@@ -116,5 +117,5 @@ class _Reader:
                     return
                 self._lease.notify()
         finally:
-            self.left = True
+            self.finished = True
             self._lease.notify()
