@@ -46,7 +46,9 @@ class ModelFiles:
     def config_size(self, name: str) -> int:
         value = self.read_json("config.json").get(name)
         if not isinstance(value, int) or value < 1:
-            raise StartupError(f"config.json in {self.folder} needs a positive {name}, not {value}")
+            raise StartupError(
+                f"config.json in {self.folder} needs a positive integer {name}, not {value!r}"
+            )
         return value
 
     def context_length(self, max_model_len: int | None) -> int:

@@ -1,0 +1,31 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.fleet.chaos import FAULTS, Chaos
+from tests.support.cluster import ROOT
+
+
+@pytest.mark.parametrize("tightest", [False, True])
+def test_no_fault_changes_a_stream(cluster, solo, tightest):
+    chaos = Chaos(cluster, seed=1 + tightest, tightest=tightest)
+    chaos.run(solo, requests=100, faults=len(FAULTS))
+    assert chaos.totals["kv_bytes_received"] > 0
+    assert chaos.totals["failed_fetches"] > 0
+    assert chaos.totals["cancelled"] > 0
+
+
+def test_partition_and_delay_change_no_stream(tiny_model, tmp_path):
+    isolated = ["unshare", "--map-root-user", "--net"]
+    if (
+        not all(map(shutil.which, ("unshare", "nsenter", "ip")))
+        or not os.access("/dev/net/tun", os.W_OK)
+        or subprocess.run([*isolated, "true"]).returncode
+    ):
+        skip = pytest.fail if os.environ.get("CI") else pytest.skip
+        skip("this needs Linux with iproute2, /dev/net/tun and user namespaces")
+    command = [*isolated, sys.executable, "-m", "tests.fleet.partition", tiny_model, tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=280)

@@ -1,0 +1,201 @@
+"""Workers called directly, as an outside router would, with tickets and transfers that are bad."""
+
+import contextlib
+import queue
+
+import grpc
+import pytest
+
+from kvferry.v1 import decode_pb2, decode_pb2_grpc, kv_pb2, prefill_pb2, prefill_pb2_grpc
+from kvferry_common.sampling import Sampling
+from kvferry_common.tokens import SequenceRequest
+from kvferry_common.wire import sequence_to_proto
+from tests.support.cluster import until
+from tests.support.traffic import Stream, assert_undisturbed, new_request
+
+FETCHED = decode_pb2.FETCH_OUTCOME_FETCHED
+UNUSABLE = decode_pb2.FETCH_OUTCOME_UNUSABLE
+FAILED = decode_pb2.FETCH_OUTCOME_TRANSFER_FAILED
+
+
+@pytest.fixture(scope="module")
+def workers(shared_cluster):
+    return {
+        "prefill": shared_cluster.worker("prefill", "--kv-blocks=40"),
+        "brief": shared_cluster.worker("prefill", "--lease-seconds=1"),
+        "decode": shared_cluster.worker("decode", "--kv-blocks=40"),
+        "other_blocks": shared_cluster.worker("decode", "--block-size=64"),
+    }
+
+
+@pytest.fixture
+def prefill(workers):
+    yield workers["prefill"]
+    workers["prefill"].wait_until_clean()
+
+
+@pytest.fixture
+def decode(workers):
+    yield workers["decode"]
+    workers["decode"].inject(transfer=None)
+    workers["decode"].wait_until_clean()
+
+
+def new_sequence(length):
+    prompt = new_request(length, 1).prompt
+    return sequence_to_proto(SequenceRequest("test", prompt, Sampling(8, seed=1, logprobs=0)))
+
+
+@contextlib.contextmanager
+def prefilled(worker, sequence):
+    """Gives the ticket once the prompt is done, and keeps the call open."""
+    with grpc.insecure_channel(worker.address) as channel:
+        stub = prefill_pb2_grpc.PrefillServiceStub(channel)
+        call = stub.Prefill(prefill_pb2.PrefillRequest(sequence=sequence), timeout=60)
+        ticket, _ = next(call).ticket, next(call)
+        yield ticket
+
+
+@contextlib.contextmanager
+def decoding(worker, sequence, ticket=b""):
+    requests = queue.Queue()
+    requests.put(decode_pb2.DecodeRequest(start=decode_pb2.Start(sequence=sequence, ticket=ticket)))
+    with grpc.insecure_channel(worker.address) as channel:
+        stub = decode_pb2_grpc.DecodeServiceStub(channel)
+        call = stub.Decode(
+            iter(requests.get, None), timeout=60
+        )  # gRPC cancels one not referred to.
+        yield call
+        requests.put(None)
+
+
+def assert_outcome(worker, sequence, ticket, expected, solo):
+    """Whatever became of the fetch, the tokens are right, and only a failed one is recomputed."""
+    before = worker.workers()[0]
+    with decoding(worker, sequence, ticket) as call:
+        ended, *rest = call
+    with decoding(solo, sequence) as call:
+        undisturbed = [token for response in call for token in response.tokens.tokens]
+    assert [token for response in rest for token in response.tokens.tokens] == undisturbed
+    assert ended.fetch_ended.outcome == expected
+    computed = worker["prefill_tokens"] - before["prefill_tokens"]
+    assert computed == (1 if expected == FETCHED else len(sequence.prompt))
+    assert worker["failed_fetches"] - before["failed_fetches"] == (expected != FETCHED)
+
+
+def test_a_lease_serves_several_readers(prefill, decode, workers, solo):
+    sequence = new_sequence(100)
+    with prefilled(prefill, sequence) as ticket:
+        for reader in (decode, workers["brief"]):
+            assert_outcome(reader, sequence, ticket, FETCHED, solo)
+
+
+def test_a_ticket_dies_with_its_call(prefill, decode, solo):
+    sequence = new_sequence(100)
+    with prefilled(prefill, sequence) as ticket:
+        assert prefill["pinned_blocks"] == 7
+    prefill.wait_until_clean()
+    assert_outcome(decode, sequence, ticket, UNUSABLE, solo)
+
+
+@pytest.mark.parametrize("length", [50, 100, 150])
+def test_a_ticket_for_another_prompt_is_not_used(prefill, decode, solo, length):
+    with prefilled(prefill, new_sequence(100)) as ticket:
+        assert_outcome(decode, new_sequence(length), ticket, UNUSABLE, solo)
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        ({"version": 2}, UNUSABLE),
+        ({"incarnation": "earlier"}, UNUSABLE),
+        ({"address": "no port"}, UNUSABLE),
+        ({"token_count": 20}, FAILED),
+    ],
+)
+def test_an_altered_ticket_is_not_used(prefill, decode, solo, change, outcome):
+    sequence = new_sequence(100)
+    with prefilled(prefill, sequence) as ticket:
+        altered = ticket + kv_pb2.Ticket(**change).SerializeToString()
+        assert_outcome(decode, sequence, altered, outcome, solo)
+
+
+def test_garbage_is_no_ticket(decode, solo):
+    assert_outcome(decode, new_sequence(30), b"\xff\xff\xff", UNUSABLE, solo)
+
+
+def test_another_block_size_is_not_read(prefill, workers, solo):
+    sequence = new_sequence(100)
+    with prefilled(prefill, sequence) as ticket:
+        assert_outcome(workers["other_blocks"], sequence, ticket, UNUSABLE, solo)
+
+
+def test_an_unread_lease_expires(workers, decode, solo):
+    sequence = new_sequence(100)
+    with prefilled(workers["brief"], sequence) as ticket:
+        workers["brief"].wait_until_clean()
+        assert_outcome(decode, sequence, ticket, UNUSABLE, solo)
+
+
+def test_an_open_fetch_renews_its_lease(workers, decode):
+    brief, sequence = workers["brief"], new_sequence(100)
+    decode.inject(transfer="late")
+    with prefilled(brief, sequence) as ticket, decoding(decode, sequence, ticket) as call:
+        with prefilled(brief, new_sequence(16)):  # A later lease, which nobody reads.
+            until(lambda: brief["pinned_blocks"] == 7)
+        decode.inject(transfer=None)
+        assert next(call).fetch_ended.outcome == FETCHED
+
+
+def test_an_unread_lease_gives_way_to_a_prompt(prefill, decode, solo):
+    first, second = new_sequence(500), new_sequence(500)
+    with prefilled(prefill, first) as revoked, prefilled(prefill, second) as ticket:
+        assert_outcome(decode, first, revoked, UNUSABLE, solo)
+        assert_outcome(decode, second, ticket, FETCHED, solo)
+
+
+def test_kv_read_after_its_lease_is_not_trusted(prefill, decode):
+    sequence = new_sequence(500)
+    decode.inject(transfer="late")
+    with contextlib.ExitStack() as lease:
+        ticket = lease.enter_context(prefilled(prefill, sequence))
+        with decoding(decode, sequence, ticket) as call:
+            until(lambda: decode["pinned_blocks"])
+            lease.close()
+            new_request(600, 1).answer(prefill)  # Overwrites the blocks.
+            decode.inject(transfer=None)
+            assert next(call).fetch_ended.outcome == UNUSABLE
+
+
+@pytest.mark.parametrize("fault", ["drop", "lose", "corrupt"])
+def test_a_damaged_transfer_is_recomputed(prefill, decode, solo, fault):
+    sequence = new_sequence(100)
+    decode.inject(transfer=fault)
+    with prefilled(prefill, sequence) as ticket:
+        assert_outcome(decode, sequence, ticket, FAILED, solo)
+
+
+def test_a_late_write_cannot_land_in_another_sequence(prefill, decode, solo):
+    sequence = new_sequence(160)
+    decode.inject(transfer="late")
+    with prefilled(prefill, sequence) as ticket:
+        with decoding(decode, sequence, ticket):
+            until(lambda: decode["pinned_blocks"] == 11)
+            new_request(20, 50).answer(decode)  # By its end, the read has long been posted.
+        until(lambda: decode["running"] == 0)
+        assert decode["pinned_blocks"] == 10
+        needs_those_blocks = Stream(decode, new_request(600, 20))
+        until(lambda: decode["waiting"])
+        decode.inject(transfer=None)
+        assert_undisturbed([needs_those_blocks], solo)
+
+
+@pytest.mark.parametrize(
+    "change", [{"prompt": [320]}, {"generated": [1] * 8}, {"sampling": {"max_tokens": 5000}}]
+)
+def test_a_worker_checks_what_it_is_sent(decode, change):
+    sequence = new_sequence(10)
+    sequence.MergeFrom(type(sequence)(**change))
+    with decoding(decode, sequence) as call, pytest.raises(grpc.RpcError) as refusal:
+        next(call)
+    assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT

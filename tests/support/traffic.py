@@ -1,0 +1,103 @@
+"""Requests for the tiny model, and streams that a test can watch while it breaks things."""
+
+import contextlib
+import itertools
+import random
+import threading
+from typing import NamedTuple
+
+from tests.support.cluster import until
+from tests.support.models import TINY_VOCAB
+
+_seeds = itertools.count()
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    options: dict
+
+    def answer(self, server):
+        """Tokens with their logprobs, which differ at the slightest change in the KV."""
+        completion = server.client.generate(self.prompt, **self.options)
+        return list(zip(completion.token_ids, completion.logprobs, strict=True))
+
+
+def new_request(prompt_tokens, max_tokens, *, prefix=(), **options):
+    """Its prompt is unlike any other's, apart from the prefix."""
+    seed = next(_seeds)
+    prompt = [*prefix, *random.Random(seed).choices(range(TINY_VOCAB), k=prompt_tokens)]
+    defaults = {"seed": seed, "logprobs": 1, "ignore_eos": True, "frequency_penalty": 0.2}
+    return Request(prompt, {"max_tokens": max_tokens, **defaults, **options})
+
+
+class Stream:
+    def __init__(self, server, request, cancel_after=None):
+        self.request = request
+        self.received = []
+        self._error = None
+        self.cancel_after = cancel_after
+        self._chunks = server.client.stream(request.prompt, **request.options)
+        self._thread = threading.Thread(target=self._read, daemon=True)
+        self._thread.start()
+
+    @property
+    def done(self):
+        return not self._thread.is_alive()
+
+    def wait_for(self, count):
+        until(lambda: len(self.received) >= count or self.done)
+        assert not self.done, self._error or "the stream ended too soon for this test"
+        return self
+
+    def result(self):
+        self._thread.join(120)
+        assert self.done, "the stream hangs"
+        if self._error:
+            raise self._error
+        return self.received
+
+    def _read(self):
+        try:
+            with contextlib.closing(self._chunks):
+                for chunk in self._chunks:
+                    self.received += zip(chunk.token_ids, chunk.logprobs, strict=True)
+                    if self.cancel_after and len(self.received) >= self.cancel_after:
+                        return
+        except Exception as error:
+            self._error = error
+
+
+class Load:
+    """Clients that each send one request after another, until the block ends."""
+
+    def __init__(self, server, clients, make_request):
+        self.streams = []
+        self._stopping = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._send, args=(server, make_request), daemon=True)
+            for _ in range(clients)
+        ]
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join(120)
+
+    def _send(self, server, make_request):
+        while not self._stopping.is_set():
+            stream = make_request(server)
+            self.streams.append(stream)
+            try:
+                stream.result()
+            except Exception:  # The test gets it from the stream.
+                self._stopping.wait(0.1)
+
+
+def assert_undisturbed(streams, solo):
+    for stream in streams:
+        assert stream.result() == stream.request.answer(solo)
