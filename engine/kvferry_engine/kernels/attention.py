@@ -51,7 +51,7 @@ class Scratch(NamedTuple):
     peaks: Floats
     totals: Floats
     pages: Integers
-    """Where the pages of this span, and then of the next, start in the pool."""
+    """Where the pages start in the pool: this span's, the next's, and the next task's first."""
 
 
 def new_scratch(queries: int, head_dim: int) -> Scratch:
@@ -59,7 +59,7 @@ def new_scratch(queries: int, head_dim: int) -> Scratch:
         return aligned_zeros(queries * size, np.dtype(np.float32)).reshape(queries, size)
 
     padded = head_dim + -head_dim % MAX_WIDTH
-    pages = np.zeros(2 * _SPAN_PAGES, np.int64)
+    pages = np.zeros(3 * _SPAN_PAGES, np.int64)
     return Scratch(rows(padded), rows(SPAN), rows(padded), rows(LANES), rows(LANES), pages)
 
 
@@ -92,18 +92,26 @@ def _load_keys(pool: Ir, pages: Ir, first: Ir, offset: Ir, lanes: Ir) -> Definit
     return VectorType(lanes.literal_value), emit
 
 
+@inlined
+def _prefetch_next_span(pool: Stored, scratch: Scratch, start: int, piece: int, count: int) -> None:
+    """Pieces of 16 values, taken from each page in turn: memory serves several streams faster."""
+    for each in range(piece, piece + count):
+        page = scratch.pages[_SPAN_PAGES + (each & (_SPAN_PAGES - 1))]
+        prefetch(pool, page + start + each // _SPAN_PAGES * LANES, 2)
+
+
 @by_height
 @inlined
 def _score(zeros: Tile, pool: Stored, scratch: Scratch, row: int, seen: int, head_dim: int) -> None:
-    """Multiplies a tile's queries with the span's keys, while the values are prefetched."""
+    """Multiplies a tile's queries with the span's keys, while the next keys are prefetched."""
     queries, stride = scratch.queries, scratch.queries.shape[1]
     for token in range(0, seen, width(zeros)):
         first = token // PAGE_TOKENS
         tile = zeros
         for i in range(head_dim):
             if len(zeros) < MAX_ROWS:
-                for page in range(width(zeros) // PAGE_TOKENS):
-                    prefetch(pool, scratch.pages[first + page] + (head_dim + i) * PAGE_TOKENS, 1)
+                pieces = width(zeros) // LANES
+                _prefetch_next_span(pool, scratch, 0, first * head_dim + i * pieces, pieces)
             keys = _load_keys(pool, scratch.pages, first, i * PAGE_TOKENS, width(zeros))
             tile = add_outer_product(tile, queries, row * stride + i, stride, keys)
         store_tile(scratch.scores, row * SPAN + token, SPAN, tile)
@@ -136,21 +144,29 @@ def _weigh(scratch: Scratch, row: int, visible: int, seen: int, scale: float) ->
 def _gather(
     zeros: Tile, pool: Stored, scratch: Scratch, row: int, seen: int, head_dim: int
 ) -> None:
-    """Adds the span's weighted values to a tile's sums, while the next keys are prefetched."""
+    """Adds the span's weighted values to a tile's sums, while the next values are prefetched."""
     stride = scratch.sums.shape[1]
     for column in range(0, head_dim, width(zeros)):
         tile = load_tile(zeros, scratch.sums, row * stride + column, stride)
         for first in range(0, seen, PAGE_TOKENS):
             values = scratch.pages[first // PAGE_TOKENS] + PAGE_TOKENS * head_dim + column
-            ahead = scratch.pages[first // PAGE_TOKENS + _SPAN_PAGES] + column
             for slot in range(min(PAGE_TOKENS, seen - first)):
-                for line in range(0, width(zeros), 32):
-                    prefetch(pool, ahead + slot * head_dim + line, 2)
+                if len(zeros) < MAX_ROWS:
+                    pieces = width(zeros) // LANES
+                    piece = column // LANES * SPAN + (first + slot) * pieces
+                    _prefetch_next_span(pool, scratch, PAGE_TOKENS * head_dim, piece, pieces)
                 value = load(pool, values + slot * head_dim, width(zeros))
                 tile = add_outer_product(
                     tile, scratch.scores, row * SPAN + first + slot, SPAN, value
                 )
         store_tile(scratch.sums, row * stride + column, stride, tile)
+
+
+@kernel
+def expect_next(scratch: Scratch, pages: Integers, offset: int, position: int) -> None:
+    """Names what `attend` should prefetch during its last span: the start of the next task."""
+    for i in range(_SPAN_PAGES):
+        scratch.pages[2 * _SPAN_PAGES + i] = pages[min(i, position // PAGE_TOKENS)] + offset
 
 
 @kernel
@@ -183,6 +199,9 @@ def attend(
     for start in range(0, position + tokens, SPAN):
         for i in range(2 * _SPAN_PAGES):
             scratch.pages[i] = pages[min(start // PAGE_TOKENS + i, last_page)] + offset
+        if start + SPAN >= position + tokens:
+            for i in range(_SPAN_PAGES, 2 * _SPAN_PAGES):
+                scratch.pages[i] = scratch.pages[i + _SPAN_PAGES]
         row = 0
         for index in range(tiles):
             height = (count + index) // tiles

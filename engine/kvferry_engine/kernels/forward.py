@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvferry_engine.kernels.attention import Scratch, attend, store_kv
+from kvferry_engine.kernels.attention import Scratch, attend, expect_next, store_kv
 from kvferry_engine.kernels.compiler import kernel
 from kvferry_engine.kernels.matmul import STRIP, Matrix, multiply
 from kvferry_engine.kernels.panels import unpack_row
@@ -106,6 +106,12 @@ def _attend_segment(
     for query in range(count * group):
         source = (first + query // group) * x.qkv.shape[1] + (head * group + query % group) * size
         _copy(x.qkv, source, scratch.queries, query * stride, size)
+    next_segment, next_head = divmod(task + 1, model.kv_heads)
+    following = batch.segments[min(next_segment, len(batch.segments) - 1), 0]
+    pages = batch.pages[batch.tokens[following, 2] :]
+    offset = (next_head * model.layers + layer) * batch.layer_stride
+    expect_next(scratch, pages, offset, batch.tokens[following, 1])
+
     pages = batch.pages[batch.tokens[first, 2] :]
     offset = (head * model.layers + layer) * batch.layer_stride
     attend(pool, pages, offset, scratch, batch.tokens[first, 1], count, group, size)
