@@ -86,7 +86,7 @@ def _pool_blocks(options: EngineOptions, layout: KvLayout, context: int) -> int:
 def _budget(options: EngineOptions, threads: int) -> Budget:
     if options.device != "cpu":
         return Budget(options.max_num_seqs, 4096, 512)
-    return Budget(options.max_num_seqs, min(192 * threads, 2048), min(32 * threads, 512))
+    return Budget(options.max_num_seqs, min(96 * threads, 2048), min(32 * threads, 512))
 
 
 def _load_backend(

@@ -58,7 +58,7 @@ def split(setups):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_split_equals_colocated_around_block_and_chunk_edges(any_split, solo, temperature):
     replayed = any_split.decode["prefill_tokens"]
-    for length in (1, 2, 15, 16, 17, 31, 32, 33, 191, 192, 193, 384, 385):
+    for length in (1, 2, 15, 16, 17, 31, 32, 33, 95, 96, 97, 192, 193):
         request = new_request(length, 20, temperature=temperature, top_p=0.9)
         expected = request.answer(solo)
         assert request.answer(any_split.coordinator) == expected, f"cold, {length} tokens"
@@ -198,7 +198,7 @@ def test_a_cancelled_prompt_stops_within_a_chunk(split):
     until(lambda: split.prefill["running"] == 0)
     split.prefill.inject(hang_steps=False)
     split.prefill.wait_until_clean()
-    assert split.prefill["prefill_tokens"] - computed <= 192
+    assert split.prefill["prefill_tokens"] - computed <= 96
 
 
 def test_prompts_that_each_fill_the_pool_all_finish(any_split, solo):
