@@ -108,8 +108,12 @@ class Decoding:
             self._successor = None
             source.placement.leaving = False
             source.placement.movable_from = time.monotonic() + _RETRY_MOVE_S
-        else:
-            await source.send(decode_pb2.DecodeRequest(yield_sequence=decode_pb2.Yield()))
+            return
+        source.placement.copied = True
+        self._fleet.rebalance()
+        while any(each.leaving and not each.copied for each in source.member.placements):
+            await self._fleet.changed()
+        await source.send(decode_pb2.DecodeRequest(yield_sequence=decode_pb2.Yield()))
 
     async def _switch(self, ticket: bytes) -> None:
         assert self._successor, "a worker yields only when asked"

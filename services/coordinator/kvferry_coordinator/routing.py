@@ -19,8 +19,8 @@ _FETCHES_PER_PREFILL = 50
 _STREAM_COST = 256
 """Of sharing every step of an answer with one more stream."""
 _NO_ROOM_COST = 1_000_000
-_MOVES_PER_SOURCE = 2
-"""More at once would queue one stream's last copy, during which it is paused, behind others."""
+_MOVES_PER_WAVE = 16
+"""Streams leave in waves, so that none is paused while its last copy queues behind a bulk one."""
 
 
 class Route(NamedTuple, Generic[Worker]):
@@ -82,7 +82,8 @@ class Router:
             must_leave = draining or not self._decodes(source)
             if not must_leave and not self._settings.elastic:
                 continue
-            if sum(each.leaving for each in source.placements) >= _MOVES_PER_SOURCE:
+            wave = [each for each in source.placements if each.leaving]
+            if len(wave) >= _MOVES_PER_WAVE or any(each.copied for each in wave):
                 continue
             peers = [
                 each

@@ -43,6 +43,8 @@ class Placement:
     movable_from: float | None = None
     """When it may next be moved; None while it is arriving or leaving."""
     leaving: bool = False
+    copied: bool = False
+    """Its next worker has all but its latest blocks."""
 
 
 class WorkerView:
