@@ -12,7 +12,7 @@ serve: .venv/runtime.stamp
 	$(BIN)/kvferry serve $(MODEL) $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -30,6 +30,7 @@ def freeze_heap() -> None:
     """Keeps the collector from walking start-up's objects, a pause that every stream would feel."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(50_000)  # With the default, every step of a large batch sets it off.
 
 
 class Signals:
