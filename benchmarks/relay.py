@@ -33,7 +33,7 @@ from kvferry_common.model_files import locate_description
 from kvferry_common.wire import PROTOCOL_VERSION
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STREAMS, TOKENS, STEP_S, ROUNDS = 256, 256, 0.1, 5
+STREAMS, TOKENS, STEP_S, ROUNDS = 256, 200, 0.07, 5
 WORKER, BARE, COORDINATOR = (f"127.0.0.1:{port}" for port in (50161, 50162, 50163))
 
 
@@ -45,6 +45,7 @@ class ScriptedWorker:
             fingerprint=worker_pb2.Fingerprint(tokenizer=tokenizer, block_size=16),
             max_sequence_tokens=8192,
             max_sequences=2 * STREAMS,
+            batch_sequences=STREAMS,
         )
         status = admin_pb2.WorkerStatus(role="decode", state="ready")
         while True:

@@ -42,7 +42,8 @@ def status(
             yield stub.Status(admin_pb2.StatusRequest(), timeout=_TIMEOUT_S)
             while watch:
                 time.sleep(1)
-                yield stub.Status(admin_pb2.StatusRequest(), timeout=_TIMEOUT_S)
+                # It outlasts a restart of the server.
+                yield stub.Status(admin_pb2.StatusRequest(), wait_for_ready=True)
 
     console = Console()
     if as_json:
@@ -65,15 +66,20 @@ def drain(worker: WorkerAddress) -> None:
 
     with _admin(worker) as stub:
         stub.Drain(admin_pb2.DrainRequest(), timeout=_TIMEOUT_S)
-        state: str = State.DRAINING
-        while state in (State.DRAINING, State.STUCK):
-            time.sleep(0.1)
+        running = 0
+        while True:
             try:
-                state = stub.Status(admin_pb2.StatusRequest(), timeout=_TIMEOUT_S).workers[0].state
+                (latest,) = stub.Status(admin_pb2.StatusRequest(), timeout=_TIMEOUT_S).workers
             except grpc.RpcError as error:
                 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                     raise
                 break
+            if latest.state == State.READY:  # It has already been restarted.
+                break
+            running = latest.running
+            time.sleep(0.05)
+    if running:
+        raise SystemExit(f"error: {worker} stopped with {running} of its sequences unfinished")
     print(f"{worker} has drained")
 
 

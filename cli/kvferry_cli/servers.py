@@ -40,12 +40,13 @@ def coordinator(
     """Route requests over workers that run elsewhere."""
     from kvferry_cli.launch.coordinator import run_coordinator
 
-    for name in worker:
+    names = [name.strip() for value in worker for name in value.split(",") if name.strip()]
+    for name in names:
         try:
             split_address(name)
         except ValueError as error:
             raise typer.BadParameter(str(error), param_hint="--worker") from error
-    run_coordinator(model, server, routing, worker)
+    run_coordinator(model, server, routing, names)
 
 
 def prefill(

@@ -152,10 +152,12 @@ class Scheduler:
                     earlier.overtaken += 1
             else:
                 skipped.append(sequence)
-                shortage = Shortage.PROMPT if sequence.prefill_only else Shortage.STREAM
-                self.shortage = max(self.shortage, shortage)
             if any(earlier.overtaken >= _MAX_OVERTAKES for earlier in skipped):
                 break
+        if skipped:
+            # Any stream in the queue counts, however many prompts it is stuck behind.
+            only_prompts = all(each.prefill_only for each in self.waiting)
+            self.shortage = max(self.shortage, Shortage.PROMPT if only_prompts else Shortage.STREAM)
         return admitted
 
     def _choose_prefills(self, prompts: list[Sequence], budget: int) -> list[tuple[Sequence, int]]:

@@ -23,7 +23,10 @@ def worker(role, *, weights="a", cached=None, streams=0, capacity=100, **status)
     view = WorkerView(
         role,
         worker_pb2.WorkerDescription(
-            fingerprint=fingerprint, max_sequence_tokens=4096, max_sequences=capacity
+            fingerprint=fingerprint,
+            max_sequence_tokens=4096,
+            max_sequences=capacity,
+            batch_sequences=min(capacity, 6),
         ),
     )
     status = admin_pb2.WorkerStatus(role=role, total_blocks=1000, **{"state": "ready", **status})
@@ -114,6 +117,7 @@ def test_a_failing_pair_is_avoided_for_a_while():
 def test_a_drain_needs_a_peer_with_the_same_weights_and_room():
     draining, fit = worker("decode", state="draining", streams=1), worker("decode", streams=5)
     unfit = [worker("decode", weights="b"), worker("decode", pinned_blocks=999)]
+    unfit.append(worker("decode", streams=2, capacity=2))
     assert router().next_move([draining, *unfit], 0) is None
     assert router().next_move([draining, *unfit, fit], 0)[1] is fit
 

@@ -10,6 +10,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -44,8 +45,10 @@ class Chaos:
                 self.memory_mib.append(self._memory_mib())
                 wait_for_ready(self.coordinator, len(self.workers))
                 time.sleep(self._fault_dice.uniform(0, 0.5))
-        for stream in load.streams:
-            answer, expected = stream.result(), stream.request.answer(solo)
+        with ThreadPoolExecutor(16) as pool:
+            undisturbed = list(pool.map(lambda stream: stream.request.answer(solo), load.streams))
+        for stream, expected in zip(load.streams, undisturbed, strict=True):
+            answer = stream.result()
             assert answer == (expected[: len(answer)] if stream.cancel_after else expected)
         for worker in self.workers:
             worker.wait_until_clean()

@@ -114,13 +114,14 @@ def test_a_worker_restarted_at_its_address_is_a_new_one(cluster, solo):
         assert workers["decode"]["prefill_tokens"] == workers["decode"]["failed_fetches"] == 0
 
 
-def test_a_poisonous_request_cannot_take_down_the_fleet(cluster, solo):
+@pytest.mark.parametrize(("decoders", "flags"), [(3, ["--max-retries=1"]), (2, [])])
+def test_a_poisonous_request_cannot_take_down_the_fleet(cluster, solo, decoders, flags):
     prefill = cluster.worker("prefill")
-    decodes = [cluster.worker("decode", poison_seed=-13) for _ in range(3)]
-    coordinator = cluster.coordinator([prefill, *decodes], "--max-retries=1")
+    decodes = [cluster.worker("decode", poison_seed=-13) for _ in range(decoders)]
+    coordinator = cluster.coordinator([prefill, *decodes], *flags)
     with pytest.raises(kvferry.UnavailableError, match="2 workers in a row"):
         new_request(50, 50, seed=-13).answer(coordinator)
-    wait_for_ready(coordinator, 2)
+    wait_for_ready(coordinator, decoders - 1)
     assert_undisturbed([Stream(coordinator, new_request(50, 50))], solo)
 
 
@@ -150,3 +151,15 @@ def test_a_pair_whose_transfers_fail_is_avoided_and_reported(cluster, solo):
     assert prefill["prefill_tokens"] == 300
     assert coordinator.workers()[1]["avoided_sources"] == [prefill.address]
     assert f"from {prefill.address} to {decode.address}" in coordinator.log
+
+
+def test_failures_to_fetch_earlier_turns_are_reported_too(cluster, solo):
+    prefill, decode = cluster.worker("prefill", transfer="drop"), cluster.worker("decode")
+    turns = [new_request(100, 1) for _ in range(4)]
+    for turn in turns:
+        turn.answer(decode)
+    coordinator = cluster.coordinator([prefill, decode])
+    for turn in turns:
+        assert_undisturbed([Stream(coordinator, new_request(50, 5, prefix=turn.prompt))], solo)
+    assert prefill["failed_fetches"] == 3
+    assert coordinator.workers()[0]["avoided_sources"] == [decode.address]

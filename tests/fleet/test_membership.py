@@ -98,7 +98,9 @@ def test_a_worker_that_cannot_be_spoken_to_is_shown_and_left_alone(cluster, solo
 
 def test_a_worker_with_two_names_is_one_member(cluster, solo):
     alias = f"localhost:{solo.address.rpartition(':')[2]}"
-    coordinator = cluster.coordinator([solo], names=[alias])
+    (nobody,) = Slots(cluster, 1).names
+    coordinator = cluster.coordinator([solo], names=[f"{alias},{nobody}"])
+    until(lambda: f"no worker answers at {nobody}" in coordinator.log)
     assert_undisturbed([Stream(coordinator, new_request(10, 5))], solo)
     assert len(coordinator.workers()) == 1
 
@@ -134,3 +136,19 @@ def test_a_reader_that_stops_stalls_nobody(cluster, solo):
         events = [json.loads(line[6:]) for line in unread.iter_lines() if line[6:7] == "{"]
     tokens = [token for event in events for token in event["choices"][0]["token_ids"]]
     assert tokens == [token for token, _ in request.answer(solo)]
+
+
+def test_a_request_is_not_tied_to_weights_that_are_going(cluster, tmp_path):
+    revision = write_tiny_model(tmp_path / "revision", seed=1)
+    slots = Slots(cluster, 3)
+    prefill, decode = slots.worker("prefill", hang_steps=True), slots.worker("decode")
+    coordinator = cluster.coordinator([], names=slots.names, ready=2)
+    streams = [Stream(coordinator, new_request(200, 20)) for _ in range(3)]
+    until(lambda: prefill["running"] == 3)
+    new = slots.worker("decode", model=revision)
+    wait_for_ready(coordinator, 3)
+    for worker in (prefill, decode):
+        worker.signal(signal.SIGTERM)
+    wait_for_ready(coordinator, 1)
+    prefill.inject(hang_steps=False)
+    assert_undisturbed(streams, new)

@@ -63,7 +63,7 @@ def test_a_drain_ends_at_its_deadline_and_the_stream_goes_on(cluster, solo):
     old = cluster.worker("decode", "--drain-seconds=0.5", **SLOW)
     coordinator = cluster.coordinator([old])
     stream = Stream(coordinator, new_request(50, 1000)).wait_for(5)
-    old.signal(signal.SIGTERM)
+    assert "1 of its sequences unfinished" in run_kvferry("drain", old.address).stderr
     assert old.process.wait(30) == 0
     assert not stream.done
     cluster.worker("decode", f"--grpc-port={old.address.rpartition(':')[2]}")
@@ -121,3 +121,35 @@ def test_an_idle_decoder_borrows_prompts_and_hands_them_back(cluster, solo):
     assert_undisturbed(streams, solo)
     assert decode["prefill_tokens"] < 4000
     assert prefill["kv_bytes_received"] > 0, "what the decoder had computed moved with the prompt"
+
+
+def test_full_pools_that_swap_roles_do_not_wait_for_each_other(cluster, solo):
+    first, second = (cluster.worker(role, "--kv-blocks=8") for role in ("prefill", "decode"))
+    coordinator = cluster.coordinator([first, second])
+    second.inject(hang_steps=True)
+    streams = [Stream(coordinator, new_request(100, 10)) for _ in range(14)]
+    until(lambda: second["waiting"] and first["waiting"] > 10)
+    first.inject(hang_steps=True)
+    run_kvferry("role", first.address, "decode"), run_kvferry("role", second.address, "prefill")
+    streams += [Stream(coordinator, new_request(100, 10)) for _ in range(14)]
+    until(lambda: second["waiting"] > 10)
+    for worker in (first, second):
+        worker.inject(hang_steps=False)
+    assert_undisturbed(streams, solo)
+
+
+def test_a_draining_worker_takes_back_a_stream_whose_new_worker_dies(cluster, solo):
+    old, new = cluster.worker("decode", **SLOW), cluster.worker("decode", hang_steps=True)
+    coordinator = cluster.coordinator([old, new])
+    busy = Stream(new, new_request(10, 2))
+    until(lambda: any(each["running"] for each in coordinator.workers()))
+    stream = Stream(coordinator, new_request(100, 1000)).wait_for(5)
+    keeps_it_up = Stream(old, new_request(10, 1000)).wait_for(1)
+    new.inject(hang_steps=False, **SLOW)
+    busy.result()
+    old.signal(signal.SIGTERM)
+    until(lambda: coordinator.metric("kvferry_migrations_total"))
+    new.kill()
+    until(lambda: old["running"] == 2)
+    hurry(old)
+    assert_undisturbed([stream, keeps_it_up], solo)

@@ -6,16 +6,23 @@ import queue
 import grpc
 import pytest
 
-from kvferry.v1 import decode_pb2, decode_pb2_grpc, kv_pb2, prefill_pb2, prefill_pb2_grpc
+from kvferry.v1 import (
+    decode_pb2,
+    decode_pb2_grpc,
+    kv_pb2,
+    prefill_pb2,
+    prefill_pb2_grpc,
+    sequence_pb2,
+)
 from kvferry_common.sampling import Sampling
 from kvferry_common.tokens import SequenceRequest
 from kvferry_common.wire import sequence_to_proto
 from tests.support.cluster import until
 from tests.support.traffic import Stream, assert_undisturbed, new_request
 
-FETCHED = decode_pb2.FETCH_OUTCOME_FETCHED
-UNUSABLE = decode_pb2.FETCH_OUTCOME_UNUSABLE
-FAILED = decode_pb2.FETCH_OUTCOME_TRANSFER_FAILED
+FETCHED = sequence_pb2.FETCH_OUTCOME_FETCHED
+UNUSABLE = sequence_pb2.FETCH_OUTCOME_UNUSABLE
+FAILED = sequence_pb2.FETCH_OUTCOME_TRANSFER_FAILED
 
 
 @pytest.fixture(scope="module")

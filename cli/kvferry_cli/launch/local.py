@@ -59,9 +59,12 @@ def _start_workers(
     supervisors = []
     for index, (role, share) in enumerate(zip(roles, shares, strict=True)):
         kv_port = workers.kv_port and workers.kv_port + index
-        own = dataclasses.replace(workers, threads=threads, kv_port=kv_port)
+        own = dataclasses.replace(
+            workers, threads=threads, kv_port=kv_port, advertise_host=server.host
+        )
         arguments = [*to_arguments(server, own), "--", str(files.folder)]
-        supervisors.append(Supervisor(role, arguments, share if threads <= len(share) else cores))
+        pinned = share if threads <= len(share) else cores
+        supervisors.append(Supervisor(role, arguments, pinned, workers.watchdog_seconds))
     return supervisors
 
 

@@ -21,6 +21,8 @@ def run_service(name: str, service: Coroutine[Any, Any, None]) -> None:
         if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(unwinding, timeout=_UNWIND_S)
 
+    # Until `Signals` takes over. Python's handler could not interrupt a download or a compilation.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     configure_logging(name)
     with telemetry(name):
         uvloop.run(run())

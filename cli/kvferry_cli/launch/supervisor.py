@@ -17,16 +17,20 @@ from kvferry_coordinator.fleet import Fleet
 
 logger = logging.getLogger("kvferry.serve")
 
+_CHECK_INTERVAL_S = 1.0
 _RETRY_S = 2.0
 _EXIT_WAIT_S = 5.0
 
 
 class Supervisor:
-    def __init__(self, role: Role, arguments: list[str], cores: list[int]) -> None:
+    def __init__(
+        self, role: Role, arguments: list[str], cores: list[int], patience_s: float
+    ) -> None:
         self._role = role
         self._command = [sys.executable, "-P", "-m", "kvferry_cli", role]
         self._arguments = arguments
         self._cores = cores
+        self._patience_s = patience_s
         self._spawn()
 
     async def run(self, fleet: Fleet) -> None:
@@ -71,9 +75,14 @@ class Supervisor:
                 fleet.membership.remove_name(address)
 
     async def _kill_if_stuck(self, fleet: Fleet, address: str) -> None:
-        members = fleet.membership.members
-        while address not in members or members[address].status.state != State.STUCK:
-            await fleet.changed()
+        """One that is stuck in a step says so. One that is frozen says nothing."""
+        silent_s = 0.0
+        while silent_s < self._patience_s:
+            await asyncio.sleep(_CHECK_INTERVAL_S)
+            member = fleet.membership.members.get(address)
+            if member and member.status.state == State.STUCK:
+                break
+            silent_s = 0 if member else silent_s + _CHECK_INTERVAL_S
         self._process.kill()
 
     async def _reap(self) -> str:

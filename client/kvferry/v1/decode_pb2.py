@@ -25,15 +25,13 @@ _sym_db = _symbol_database.Default()
 from kvferry.v1 import sequence_pb2 as kvferry_dot_v1_dot_sequence__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvferry/v1/decode.proto\x12\nkvferry.v1\x1a\x19kvferry/v1/sequence.proto\"\xb5\x01\n\rDecodeRequest\x12\"\n\x05start\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.StartH\x00\x12$\n\x06\x61ppend\x18\x02 \x01(\x0b\x32\x12.kvferry.v1.AppendH\x00\x12\"\n\x05offer\x18\x03 \x01(\x0b\x32\x11.kvferry.v1.OfferH\x00\x12+\n\x0eyield_sequence\x18\x04 \x01(\x0b\x32\x11.kvferry.v1.YieldH\x00\x42\t\n\x07\x63ommand\"~\n\x05Start\x12&\n\x08sequence\x18\x01 \x01(\x0b\x32\x14.kvferry.v1.Sequence\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\x12\x14\n\x0c\x61wait_append\x18\x03 \x01(\x08\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\x12\x12\n\ncache_peer\x18\x05 \x01(\t\"+\n\x06\x41ppend\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\"\x07\n\x05Offer\"\x07\n\x05Yield\"\x98\x01\n\x0e\x44\x65\x63odeResponse\x12(\n\x06tokens\x18\x01 \x01(\x0b\x32\x16.kvferry.v1.TokenBatchH\x00\x12-\n\x0b\x66\x65tch_ended\x18\x02 \x01(\x0b\x32\x16.kvferry.v1.FetchEndedH\x00\x12\x11\n\x07offered\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07yielded\x18\x04 \x01(\x0cH\x00\x42\x07\n\x05\x65vent\"7\n\nFetchEnded\x12)\n\x07outcome\x18\x01 \x01(\x0e\x32\x18.kvferry.v1.FetchOutcome*\x87\x01\n\x0c\x46\x65tchOutcome\x12\x1d\n\x19\x46\x45TCH_OUTCOME_UNSPECIFIED\x10\x00\x12\x19\n\x15\x46\x45TCH_OUTCOME_FETCHED\x10\x01\x12\x1a\n\x16\x46\x45TCH_OUTCOME_UNUSABLE\x10\x02\x12!\n\x1d\x46\x45TCH_OUTCOME_TRANSFER_FAILED\x10\x03\x32T\n\rDecodeService\x12\x43\n\x06\x44\x65\x63ode\x12\x19.kvferry.v1.DecodeRequest\x1a\x1a.kvferry.v1.DecodeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvferry/v1/decode.proto\x12\nkvferry.v1\x1a\x19kvferry/v1/sequence.proto\"\xb5\x01\n\rDecodeRequest\x12\"\n\x05start\x18\x01 \x01(\x0b\x32\x11.kvferry.v1.StartH\x00\x12$\n\x06\x61ppend\x18\x02 \x01(\x0b\x32\x12.kvferry.v1.AppendH\x00\x12\"\n\x05offer\x18\x03 \x01(\x0b\x32\x11.kvferry.v1.OfferH\x00\x12+\n\x0eyield_sequence\x18\x04 \x01(\x0b\x32\x11.kvferry.v1.YieldH\x00\x42\t\n\x07\x63ommand\"~\n\x05Start\x12&\n\x08sequence\x18\x01 \x01(\x0b\x32\x14.kvferry.v1.Sequence\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\x12\x14\n\x0c\x61wait_append\x18\x03 \x01(\x08\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\x12\x12\n\ncache_peer\x18\x05 \x01(\t\"+\n\x06\x41ppend\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\"\x07\n\x05Offer\"\x07\n\x05Yield\"\x98\x01\n\x0e\x44\x65\x63odeResponse\x12(\n\x06tokens\x18\x01 \x01(\x0b\x32\x16.kvferry.v1.TokenBatchH\x00\x12-\n\x0b\x66\x65tch_ended\x18\x02 \x01(\x0b\x32\x16.kvferry.v1.FetchEndedH\x00\x12\x11\n\x07offered\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07yielded\x18\x04 \x01(\x0cH\x00\x42\x07\n\x05\x65vent2T\n\rDecodeService\x12\x43\n\x06\x44\x65\x63ode\x12\x19.kvferry.v1.DecodeRequest\x1a\x1a.kvferry.v1.DecodeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvferry.v1.decode_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FETCHOUTCOME']._serialized_start=654
-  _globals['_FETCHOUTCOME']._serialized_end=789
   _globals['_DECODEREQUEST']._serialized_start=67
   _globals['_DECODEREQUEST']._serialized_end=248
   _globals['_START']._serialized_start=250
@@ -46,8 +44,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_YIELD']._serialized_end=439
   _globals['_DECODERESPONSE']._serialized_start=442
   _globals['_DECODERESPONSE']._serialized_end=594
-  _globals['_FETCHENDED']._serialized_start=596
-  _globals['_FETCHENDED']._serialized_end=651
-  _globals['_DECODESERVICE']._serialized_start=791
-  _globals['_DECODESERVICE']._serialized_end=875
+  _globals['_DECODESERVICE']._serialized_start=596
+  _globals['_DECODESERVICE']._serialized_end=680
 # @@protoc_insertion_point(module_scope)

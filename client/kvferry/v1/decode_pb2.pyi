@@ -7,7 +7,6 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvferry.v1 import sequence_pb2 as _sequence_pb2
 import builtins as _builtins
 import sys
@@ -19,29 +18,6 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class _FetchOutcome:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
-
-class _FetchOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FetchOutcome.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
-    FETCH_OUTCOME_UNSPECIFIED: _FetchOutcome.ValueType  # 0
-    FETCH_OUTCOME_FETCHED: _FetchOutcome.ValueType  # 1
-    FETCH_OUTCOME_UNUSABLE: _FetchOutcome.ValueType  # 2
-    """The lease was gone, the ticket was for something else, or there was no room."""
-    FETCH_OUTCOME_TRANSFER_FAILED: _FetchOutcome.ValueType  # 3
-    """The source could not be reached, or its bytes did not arrive whole."""
-
-class FetchOutcome(_FetchOutcome, metaclass=_FetchOutcomeEnumTypeWrapper): ...
-
-FETCH_OUTCOME_UNSPECIFIED: FetchOutcome.ValueType  # 0
-FETCH_OUTCOME_FETCHED: FetchOutcome.ValueType  # 1
-FETCH_OUTCOME_UNUSABLE: FetchOutcome.ValueType  # 2
-"""The lease was gone, the ticket was for something else, or there was no room."""
-FETCH_OUTCOME_TRANSFER_FAILED: FetchOutcome.ValueType  # 3
-"""The source could not be reached, or its bytes did not arrive whole."""
-Global___FetchOutcome: _TypeAlias = FetchOutcome  # noqa: Y015
 
 @_typing.final
 class DecodeRequest(_message.Message):
@@ -97,8 +73,8 @@ class Start(_message.Message):
     await_append: _builtins.bool
     """Another worker is still choosing tokens: get ready, and wait for Append."""
     incarnation: _builtins.str
-    """If set, a worker of any other incarnation refuses with FAILED_PRECONDITION, as does one that
-    is draining.
+    """If set, a worker of any other incarnation refuses with FAILED_PRECONDITION. So does one that
+    is draining, unless the sequence has begun.
     """
     cache_peer: _builtins.str
     """In place of a ticket: the address of a worker whose cache holds more of the sequence."""
@@ -195,14 +171,14 @@ class DecodeResponse(_message.Message):
     @_builtins.property
     def tokens(self) -> _sequence_pb2.TokenBatch: ...
     @_builtins.property
-    def fetch_ended(self) -> Global___FetchEnded:
-        """One for each ticket that the worker was given."""
+    def fetch_ended(self) -> _sequence_pb2.FetchEnded:
+        """One for each ticket or cache peer that the worker was given."""
 
     def __init__(
         self,
         *,
         tokens: _sequence_pb2.TokenBatch | None = ...,
-        fetch_ended: Global___FetchEnded | None = ...,
+        fetch_ended: _sequence_pb2.FetchEnded | None = ...,
         offered: _builtins.bytes = ...,
         yielded: _builtins.bytes = ...,
     ) -> None: ...
@@ -215,24 +191,3 @@ class DecodeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___DecodeResponse: _TypeAlias = DecodeResponse  # noqa: Y015
-
-@_typing.final
-class FetchEnded(_message.Message):
-    """The worker has no more use for the ticket. It computes whatever it could not fetch."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    OUTCOME_FIELD_NUMBER: _builtins.int
-    outcome: Global___FetchOutcome.ValueType
-    def __init__(
-        self,
-        *,
-        outcome: Global___FetchOutcome.ValueType = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FetchEnded: _TypeAlias = FetchEnded  # noqa: Y015

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvferry.v1 import sequence_pb2 as kvferry_dot_v1_dot_sequence__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvferry/v1/prefill.proto\x12\nkvferry.v1\x1a\x19kvferry/v1/sequence.proto\"a\n\x0ePrefillRequest\x12&\n\x08sequence\x18\x01 \x01(\x0b\x32\x14.kvferry.v1.Sequence\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x12\n\ncache_peer\x18\x03 \x01(\t\"V\n\x0fPrefillResponse\x12\x10\n\x06ticket\x18\x01 \x01(\x0cH\x00\x12(\n\x06tokens\x18\x02 \x01(\x0b\x32\x16.kvferry.v1.TokenBatchH\x00\x42\x07\n\x05\x65vent2V\n\x0ePrefillService\x12\x44\n\x07Prefill\x12\x1a.kvferry.v1.PrefillRequest\x1a\x1b.kvferry.v1.PrefillResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvferry/v1/prefill.proto\x12\nkvferry.v1\x1a\x19kvferry/v1/sequence.proto\"a\n\x0ePrefillRequest\x12&\n\x08sequence\x18\x01 \x01(\x0b\x32\x14.kvferry.v1.Sequence\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x12\n\ncache_peer\x18\x03 \x01(\t\"\x85\x01\n\x0fPrefillResponse\x12\x10\n\x06ticket\x18\x01 \x01(\x0cH\x00\x12(\n\x06tokens\x18\x02 \x01(\x0b\x32\x16.kvferry.v1.TokenBatchH\x00\x12-\n\x0b\x66\x65tch_ended\x18\x03 \x01(\x0b\x32\x16.kvferry.v1.FetchEndedH\x00\x42\x07\n\x05\x65vent2V\n\x0ePrefillService\x12\x44\n\x07Prefill\x12\x1a.kvferry.v1.PrefillRequest\x1a\x1b.kvferry.v1.PrefillResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PREFILLREQUEST']._serialized_start=67
   _globals['_PREFILLREQUEST']._serialized_end=164
-  _globals['_PREFILLRESPONSE']._serialized_start=166
-  _globals['_PREFILLRESPONSE']._serialized_end=252
-  _globals['_PREFILLSERVICE']._serialized_start=254
-  _globals['_PREFILLSERVICE']._serialized_end=340
+  _globals['_PREFILLRESPONSE']._serialized_start=167
+  _globals['_PREFILLRESPONSE']._serialized_end=300
+  _globals['_PREFILLSERVICE']._serialized_start=302
+  _globals['_PREFILLSERVICE']._serialized_end=388
 # @@protoc_insertion_point(module_scope)

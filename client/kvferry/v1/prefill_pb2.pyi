@@ -25,8 +25,8 @@ class PrefillRequest(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     CACHE_PEER_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
-    """If set, a worker of any other incarnation refuses with FAILED_PRECONDITION, as does one that
-    is draining.
+    """If set, a worker of any other incarnation refuses with FAILED_PRECONDITION. So does one that
+    is draining, unless the sequence has begun.
     """
     cache_peer: _builtins.str
     """The address of a worker whose cache holds more of the sequence."""
@@ -53,21 +53,27 @@ class PrefillResponse(_message.Message):
 
     TICKET_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    FETCH_ENDED_FIELD_NUMBER: _builtins.int
     ticket: _builtins.bytes
     """Opaque to all but workers."""
     @_builtins.property
     def tokens(self) -> _sequence_pb2.TokenBatch: ...
+    @_builtins.property
+    def fetch_ended(self) -> _sequence_pb2.FetchEnded:
+        """The first message, if there is a cache peer."""
+
     def __init__(
         self,
         *,
         ticket: _builtins.bytes = ...,
         tokens: _sequence_pb2.TokenBatch | None = ...,
+        fetch_ended: _sequence_pb2.FetchEnded | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fetch_ended", b"fetch_ended", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fetch_ended", b"fetch_ended", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["ticket", "tokens"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["ticket", "tokens", "fetch_ended"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvferry.v1 import generation_pb2 as _generation_pb2
 import builtins as _builtins
 import sys
@@ -18,6 +19,29 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _FetchOutcome:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FetchOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FetchOutcome.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FETCH_OUTCOME_UNSPECIFIED: _FetchOutcome.ValueType  # 0
+    FETCH_OUTCOME_FETCHED: _FetchOutcome.ValueType  # 1
+    FETCH_OUTCOME_UNUSABLE: _FetchOutcome.ValueType  # 2
+    """The lease was gone, the ticket was for something else, or there was no room."""
+    FETCH_OUTCOME_TRANSFER_FAILED: _FetchOutcome.ValueType  # 3
+    """The source could not be reached, or its bytes did not arrive whole."""
+
+class FetchOutcome(_FetchOutcome, metaclass=_FetchOutcomeEnumTypeWrapper): ...
+
+FETCH_OUTCOME_UNSPECIFIED: FetchOutcome.ValueType  # 0
+FETCH_OUTCOME_FETCHED: FetchOutcome.ValueType  # 1
+FETCH_OUTCOME_UNUSABLE: FetchOutcome.ValueType  # 2
+"""The lease was gone, the ticket was for something else, or there was no room."""
+FETCH_OUTCOME_TRANSFER_FAILED: FetchOutcome.ValueType  # 3
+"""The source could not be reached, or its bytes did not arrive whole."""
+Global___FetchOutcome: _TypeAlias = FetchOutcome  # noqa: Y015
 
 @_typing.final
 class Sequence(_message.Message):
@@ -201,3 +225,24 @@ class TokenBatch(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenBatch: _TypeAlias = TokenBatch  # noqa: Y015
+
+@_typing.final
+class FetchEnded(_message.Message):
+    """The worker has no more use for a ticket or a cache peer. It computes what it could not fetch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    outcome: Global___FetchOutcome.ValueType
+    def __init__(
+        self,
+        *,
+        outcome: Global___FetchOutcome.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FetchEnded: _TypeAlias = FetchEnded  # noqa: Y015

@@ -81,6 +81,7 @@ class WorkerDescription(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
+    BATCH_SEQUENCES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     incarnation: _builtins.str
     """Changes each time that the worker starts."""
@@ -88,6 +89,8 @@ class WorkerDescription(_message.Message):
     """The longest sequence, prompt and answer together, that fits its context and its pool."""
     max_sequences: _builtins.int
     """With this many sequences, running or queued, it refuses new ones."""
+    batch_sequences: _builtins.int
+    """How many of those can run at once."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     def __init__(
@@ -98,10 +101,11 @@ class WorkerDescription(_message.Message):
         fingerprint: Global___Fingerprint | None = ...,
         max_sequence_tokens: _builtins.int = ...,
         max_sequences: _builtins.int = ...,
+        batch_sequences: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_sequences", b"batch_sequences", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """gRPC set-up that every server and channel shares."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -78,10 +79,14 @@ async def rpc_scope(
             mark_failed(span, error)
             code, details = error.code, str(error)
         except Exception as error:
-            if context.done():  # The caller left, and a write failed for that reason alone.
-                return
+            # A write can find the caller gone just before gRPC cancels the task.
+            if context.done() or isinstance(error, grpc.aio.InternalError):
+                raise asyncio.CancelledError from error
             mark_failed(span, error)
             logger.exception("%s failed", name)
             code, details = grpc.StatusCode.INTERNAL, f"internal error in request {request_id}"
-    # Details travel in a header, which peers limit to a few kilobytes.
-    await context.abort(code, details[:1000])
+    try:
+        # Details travel in a header, which peers limit to a few kilobytes.
+        await context.abort(code, details[:1000])
+    except grpc.aio.InternalError as error:
+        raise asyncio.CancelledError from error

@@ -34,6 +34,10 @@ class Call(Generic[Response]):
         member.place(placement)
         member.on_loss.add(self._on_loss)
 
+    @property
+    def aborted(self) -> bool:
+        return self._ended is not None
+
     async def read(self) -> Response:
         try:
             response: Response = await self._call.read()

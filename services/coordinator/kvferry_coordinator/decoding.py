@@ -6,7 +6,7 @@ import logging
 import time
 from typing import Any
 
-from kvferry.v1 import decode_pb2
+from kvferry.v1 import decode_pb2, sequence_pb2
 from kvferry_common.errors import RequestError
 from kvferry_common.telemetry import meter
 from kvferry_coordinator.calls import Call, CallEndedError, DecodeCall
@@ -99,21 +99,26 @@ class Decoding:
                 await successor.start(start)
                 ended = (await successor.read()).fetch_ended
             self._fleet.note_fetch(source.member, successor.member, ended)
-            if ended.outcome != decode_pb2.FETCH_OUTCOME_FETCHED:
+            if ended.outcome != sequence_pb2.FETCH_OUTCOME_FETCHED:
                 raise CallEndedError("its KV could not be fetched")
+            await self._await_wave()
+            if successor.aborted:
+                raise CallEndedError("it was lost")
         except (CallEndedError, RequestError, TimeoutError) as error:
             reason = str(error) or "it took too long"
             logger.warning("a move to %s is put off: %s", successor.member.address, reason)
             successor.close()
             self._successor = None
-            source.placement.leaving = False
+            source.placement.leaving = source.placement.copied = False
             source.placement.movable_from = time.monotonic() + _RETRY_MOVE_S
-            return
-        source.placement.copied = True
+        else:
+            await source.send(decode_pb2.DecodeRequest(yield_sequence=decode_pb2.Yield()))
+
+    async def _await_wave(self) -> None:
+        self._call.placement.copied = True
         self._fleet.rebalance()
-        while any(each.leaving and not each.copied for each in source.member.placements):
+        while any(each.leaving and not each.copied for each in self._call.member.placements):
             await self._fleet.changed()
-        await source.send(decode_pb2.DecodeRequest(yield_sequence=decode_pb2.Yield()))
 
     async def _switch(self, ticket: bytes) -> None:
         assert self._successor, "a worker yields only when asked"
@@ -126,7 +131,7 @@ class Decoding:
         _migrations.add(1)
         logger.info("moved from %s to %s", self._lender.member.address, self._call.member.address)
 
-    def _release_lender(self, ended: decode_pb2.FetchEnded) -> None:
+    def _release_lender(self, ended: sequence_pb2.FetchEnded) -> None:
         if lender := self._lender:
             self._fleet.note_fetch(lender.member, self._call.member, ended)
             lender.close()

@@ -6,7 +6,7 @@ import logging
 import time
 from typing import Protocol
 
-from kvferry.v1 import admin_pb2, decode_pb2
+from kvferry.v1 import admin_pb2, sequence_pb2
 from kvferry_common.errors import UnavailableError
 from kvferry_common.fleet import Role
 from kvferry_coordinator.demand import LONG_PROMPT_TOKENS
@@ -52,6 +52,15 @@ class Fleet:
                 raise UnavailableError(f"no worker {wanted}is left to run the request") from None
         return route
 
+    @property
+    def ready_members(self) -> list[Member]:
+        return [each for each in self.members if each.ready]
+
+    def is_retiring(self, member: Member) -> bool:
+        """Whether the ready workers all have other weights, as late in a rolling upgrade."""
+        fingerprints = [each.fingerprint for each in self.ready_members]
+        return bool(fingerprints) and member.fingerprint not in fingerprints
+
     async def await_hand_back(self, member: Member) -> None:
         """Lets streams leave a worker before a prompt arrives there to slow them down."""
         if self._pooled != self._router.pooled:
@@ -75,11 +84,11 @@ class Fleet:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def note_fetch(self, source: Member, reader: Member, ended: decode_pb2.FetchEnded) -> None:
+    def note_fetch(self, source: Member, reader: Member, ended: sequence_pb2.FetchEnded) -> None:
         pairs, now = self._router.pairs, time.monotonic()
-        if ended.outcome == decode_pb2.FETCH_OUTCOME_FETCHED:
+        if ended.outcome == sequence_pb2.FETCH_OUTCOME_FETCHED:
             pairs.succeeded(source, reader)
-        elif ended.outcome == decode_pb2.FETCH_OUTCOME_TRANSFER_FAILED:
+        elif ended.outcome == sequence_pb2.FETCH_OUTCOME_TRANSFER_FAILED:
             was_avoided = source in pairs.avoided_sources(reader, now)
             pairs.failed(source, reader, now)
             if not was_avoided and source in pairs.avoided_sources(reader, now):

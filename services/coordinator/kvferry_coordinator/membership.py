@@ -1,6 +1,7 @@
 """Finds the workers behind the given names, and watches each for as long as it answers."""
 
 import asyncio
+import itertools
 import logging
 import socket
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ logger = logging.getLogger("kvferry.membership")
 
 _RESOLVE_INTERVAL_S = 1.0
 _RECONNECT_INTERVAL_S = 0.5
+_ATTEMPTS_BEFORE_WARNING = 3
 
 
 class Membership:
@@ -30,6 +32,7 @@ class Membership:
         self._timeout_s = timeout_s
         self._on_change = on_change
         self._addresses: dict[str, set[str]] = {}
+        self._answered: set[str] = set()
         self._resolvers: dict[str, asyncio.Task[None]] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
 
@@ -49,7 +52,7 @@ class Membership:
 
     async def _resolve(self, name: str) -> None:
         host, port = split_address(name)
-        while True:
+        for attempt in itertools.count():
             try:
                 self._addresses[name] = {join_address(ip, port) for ip in await _look_up(host)}
             except (OSError, UnicodeError) as error:
@@ -58,6 +61,9 @@ class Membership:
                 self._addresses[name] = set()
             for address in self._addresses[name] - self._watchers.keys():
                 self._watchers[address] = asyncio.create_task(self._follow(address))
+            addresses = self._addresses[name]
+            if attempt == _ATTEMPTS_BEFORE_WARNING and addresses and not addresses & self._answered:
+                logger.warning("no worker answers at %s yet", name)
             await asyncio.sleep(_RESOLVE_INTERVAL_S)
 
     async def _follow(self, address: str) -> None:
@@ -70,6 +76,7 @@ class Membership:
         finally:
             del self._watchers[address]
             self.others.pop(address, None)
+            self._answered.discard(address)
 
     async def _watch(self, address: str, channel: grpc.aio.Channel) -> None:
         stub = worker_pb2_grpc.WorkerServiceStub(channel)
@@ -77,6 +84,7 @@ class Membership:
         reason = None
         try:
             report = await asyncio.wait_for(anext(reports), self._timeout_s)
+            self._answered.add(address)
             description = report.description
             problem = self._incompatibility(description)
             if problem:

@@ -18,7 +18,7 @@ from kvferry_coordinator.views import Placement
 
 logger = logging.getLogger("kvferry.coordinator")
 
-_TOKENS_THAT_CLEAR_BLAME = 16
+_TOKENS_THAT_CLEAR_BLAME = 3
 """A sequence that gets this far after a failure was not its cause. One token would prove nothing,
 since each new prefill yields one."""
 
@@ -56,7 +56,8 @@ class Relay:
             except WorkerFailedError as error:
                 cleared = len(self._log.tokens) - failed_at >= _TOKENS_THAT_CLEAR_BLAME
                 failures, failed_at = 1 if cleared else failures + 1, len(self._log.tokens)
-                if failures > self._max_retries:
+                risks_the_fleet = failures > 1 and len(self._fleet.ready_members) == 1
+                if failures > self._max_retries or risks_the_fleet:
                     logger.error("giving up: %s", error)
                     raise UnavailableError(
                         f"{failures} workers in a row failed while running this request"
@@ -72,6 +73,7 @@ class Relay:
         with closing(DecodeCall(route.worker, placement, self._deadline)) as decode:
             start = decode_pb2.Start(sequence=self._log.to_proto(), cache_peer=_cache_peer(route))
             await decode.start(start)
+            await self._await_cache_fetch(route, decode)
             await Decoding(self._fleet, self._log, self._deadline, decode, None).run()
 
     async def _split(self, route: Route[Member], decoder: Member) -> None:
@@ -86,16 +88,26 @@ class Relay:
             prefill.start(
                 prefill_pb2.PrefillRequest(sequence=sequence, cache_peer=_cache_peer(route))
             )
+            await self._await_cache_fetch(route, prefill)
             ticket = (await prefill.read()).ticket
             await decode.start(
                 decode_pb2.Start(sequence=sequence, ticket=ticket, await_append=True)
             )
-            log.record((await prefill.read()).tokens, prefill.member)
+            first = await prefill.read()
+            if not log.sequence.fingerprint and self._fleet.is_retiring(prefill.member):
+                raise CallEndedError("its first token would tie it to weights that are going")
+            log.record(first.tokens, prefill.member)
             prefill.placement.prefill_tokens = 0
             if not log.finished:
                 append = decode_pb2.Append(token_ids=log.tokens[-1:])
                 await decode.send(decode_pb2.DecodeRequest(append=append))
                 await Decoding(self._fleet, log, deadline, decode, prefill).run()
+
+    async def _await_cache_fetch(
+        self, route: Route[Member], call: PrefillCall | DecodeCall
+    ) -> None:
+        if route.cache_peer:
+            self._fleet.note_fetch(route.cache_peer, route.worker, (await call.read()).fetch_ended)
 
 
 def _cache_peer(route: Route[Member]) -> str:

@@ -50,7 +50,10 @@ class Router:
         cached = {each: each.cached_tokens(sequence) for each in sources}
         uncached = len(sequence.tokens) - max(cached.values(), default=0)
         self._note_demand(uncached, sequence.remaining, now)
-        usable = [each for each in workers if each.can_run(sequence)]
+        suitable = [each for each in sources if each.suits(sequence)]
+        # A draining worker is better than a broken stream.
+        last_resort = suitable if sequence.fingerprint else []
+        usable = [each for each in suitable if each.ready] or last_resort
         if not usable:
             return None
         starts = {each: self._start_on(each, sequence, cached, now) for each in usable}
@@ -97,8 +100,8 @@ class Router:
                 for placement in source.placements:
                     sequence, since = placement.sequence, placement.movable_from
                     worthwhile = draining or sequence.remaining > STREAM_TOKENS
-                    fits = worthwhile and since is not None and since <= now and not target.full
-                    if fits and target.can_run(sequence) and target.has_room_for(sequence):
+                    fits = worthwhile and since is not None and since <= now
+                    if fits and target.suits(sequence) and target.has_room_for(sequence):
                         return placement, target
         return None
 

@@ -81,14 +81,16 @@ class WorkerView:
         return max(own, self.status.pending_prefill_tokens)
 
     def has_room_for(self, sequence: SequenceView) -> bool:
+        if len(self.placements) + self._foreign >= self.description.batch_sequences:
+            return False
         arriving = [each.sequence for each in self.placements if each.movable_from is None]
         tokens = sum(len(each.tokens) for each in [sequence, *arriving])
         free_blocks = self.status.total_blocks - self.status.pinned_blocks
         return tokens // self.fingerprint.block_size + self.streams < free_blocks
 
-    def can_run(self, sequence: SequenceView) -> bool:
+    def suits(self, sequence: SequenceView) -> bool:
         fits = sequence.longest <= self.description.max_sequence_tokens
-        return self.ready and fits and sequence.fingerprint in (None, self.fingerprint)
+        return fits and not self.suspect and sequence.fingerprint in (None, self.fingerprint)
 
     def cached_tokens(self, sequence: SequenceView) -> int:
         return self._prefix_in(self._cached, sequence)

@@ -22,17 +22,16 @@ class DecodeService:
     ) -> None:
         worker, start = self._worker, (await anext(requests, _NO_REQUEST)).start
         async with rpc_scope("kvferry.v1.DecodeService/Decode", start.sequence.request_id, context):
-            worker.check_available(start.incarnation)
-            # Once a client has, or is about to have, a token, it is too late to turn it away.
-            if not start.await_append and not start.sequence.generated:
-                worker.check_capacity()
+            has_begun = start.await_append or bool(start.sequence.generated)
+            worker.check_available(start.incarnation, has_begun=has_begun)
             request = sequence_from_proto(start.sequence)
             held = bool(start.ticket or start.await_append or start.cache_peer)
             with worker.job(request, held=held) as job:
                 if start.ticket:
                     await self._fetch(job, start.ticket, context)
                 elif start.cache_peer:
-                    await worker.fetcher.from_cache(job, start.cache_peer)
+                    ended = await worker.fetcher.from_cache(job, start.cache_peer)
+                    await context.write(decode_pb2.DecodeResponse(fetch_ended=ended))
                 if start.await_append:
                     command = await anext(requests, _NO_REQUEST)
                     if not command.HasField("append"):
@@ -46,6 +45,5 @@ class DecodeService:
                 await Stream(worker, job, context).run(requests)
 
     async def _fetch(self, job: Job, ticket: bytes, context: Context) -> None:
-        outcome = await self._worker.fetcher.from_ticket(job, ticket)
-        ended = decode_pb2.FetchEnded(outcome=outcome)
+        ended = await self._worker.fetcher.from_ticket(job, ticket)
         await context.write(decode_pb2.DecodeResponse(fetch_ended=ended))

@@ -21,13 +21,12 @@ class PrefillService:
     async def Prefill(self, request: prefill_pb2.PrefillRequest, context: _Context) -> None:
         worker, request_id = self._worker, request.sequence.request_id
         async with rpc_scope("kvferry.v1.PrefillService/Prefill", request_id, context):
-            worker.check_available(request.incarnation)
-            if not request.sequence.generated:
-                worker.check_capacity()
+            worker.check_available(request.incarnation, has_begun=bool(request.sequence.generated))
             sequence = sequence_from_proto(request.sequence)
             with worker.job(sequence, prefill_only=True, held=bool(request.cache_peer)) as job:
                 if request.cache_peer:
-                    await worker.fetcher.from_cache(job, request.cache_peer)
+                    ended = await worker.fetcher.from_cache(job, request.cache_peer)
+                    await context.write(prefill_pb2.PrefillResponse(fetch_ended=ended))
                     worker.steps.resume(job)
                 if len(sequence.generated) + 1 == sequence.sampling.max_tokens:
                     await _send_token(job, context)

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Sequence
-from typing import TypeAlias
 
 import grpc
 from opentelemetry import trace
 
-from kvferry.v1 import decode_pb2, kv_pb2, kv_pb2_grpc
+from kvferry.v1 import kv_pb2, kv_pb2_grpc, sequence_pb2
+from kvferry.v1.sequence_pb2 import FetchEnded
 from kvferry_common.addresses import split_address
 from kvferry_common.tracing import current_request_id, mark_failed, trace_metadata, tracer
 from kvferry_transport.base import TransportError
@@ -24,8 +24,6 @@ from kvferry_worker.tickets import Tickets, UnusableTicketError
 from kvferry_worker.watchdog import Watchdog
 
 logger = logging.getLogger("kvferry.fetch")
-
-Outcome: TypeAlias = "decode_pb2.FetchOutcome.ValueType"
 
 
 class Fetcher:
@@ -50,16 +48,17 @@ class Fetcher:
         self._peers = Peers()
         self._copies: set[asyncio.Task[None]] = set()
 
-    async def from_ticket(self, job: Job, ticket: bytes) -> Outcome:
+    async def from_ticket(self, job: Job, ticket: bytes) -> FetchEnded:
         return await self._reported(job, self._fetch(job, ticket))
 
-    async def from_cache(self, job: Job, peer: str) -> None:
+    async def from_cache(self, job: Job, peer: str) -> FetchEnded:
         """Fetches as much of the job's start as the peer has cached."""
-        if self._steps.scheduler.limits.prefix_reuse:
-            await job.admitted.wait()
-            await self._reported(job, self._fetch_cached(job, peer))
+        if not self._steps.scheduler.limits.prefix_reuse:
+            return FetchEnded(outcome=sequence_pb2.FETCH_OUTCOME_UNUSABLE)
+        await job.admitted.wait()
+        return await self._reported(job, self._fetch_cached(job, peer))
 
-    async def _reported(self, job: Job, fetching: Awaitable[None]) -> Outcome:
+    async def _reported(self, job: Job, fetching: Awaitable[None]) -> FetchEnded:
         with tracer.start_as_current_span("kv_fetch", record_exception=False) as span:
             try:
                 await fetching
@@ -69,9 +68,9 @@ class Fetcher:
                 self.failures += 1
                 metrics.recomputed_tokens.add(job.sequence.remaining)
                 if isinstance(error, TransportError):
-                    return decode_pb2.FETCH_OUTCOME_TRANSFER_FAILED
-                return decode_pb2.FETCH_OUTCOME_UNUSABLE
-        return decode_pb2.FETCH_OUTCOME_FETCHED
+                    return FetchEnded(outcome=sequence_pb2.FETCH_OUTCOME_TRANSFER_FAILED)
+                return FetchEnded(outcome=sequence_pb2.FETCH_OUTCOME_UNUSABLE)
+        return FetchEnded(outcome=sequence_pb2.FETCH_OUTCOME_FETCHED)
 
     async def _fetch_cached(self, job: Job, peer: str) -> None:
         sequence = job.sequence

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 
@@ -33,6 +34,8 @@ from kvferry_worker.watchdog import Watchdog
 logger = logging.getLogger("kvferry.worker")
 
 _DRAIN_POLL_S = 0.02
+_LINGER_S = 0.3
+"""Lets a sequence come back if the worker that it was handed to has just failed."""
 
 
 class Worker:
@@ -89,6 +92,7 @@ class Worker:
             fingerprint=self.tickets.fingerprint,
             max_sequence_tokens=self.max_sequence_tokens,
             max_sequences=self._max_sequences,
+            batch_sequences=self.steps.scheduler.budget.sequences,
         )
 
     def own_status(self) -> admin_pb2.WorkerStatus:
@@ -130,26 +134,32 @@ class Worker:
 
     async def drained(self) -> None:
         """Returns once nothing is left to lose. Coordinators move the sequences that they can."""
-        while self._open_jobs or len(self.leases):  # noqa: ASYNC110 (only while shutting down)
+        busy_at = time.monotonic()
+        while time.monotonic() - busy_at < _LINGER_S:
             await asyncio.sleep(_DRAIN_POLL_S)
+            if self._open_jobs or len(self.leases):
+                busy_at = time.monotonic()
 
     async def generate(
         self, request: SequenceRequest, deadline: float | None
     ) -> AsyncGenerator[TokenBatch, None]:
         if not self.ready:
             raise UnavailableError(f"this worker is {self.state}")
-        self.check_capacity()
+        self._check_capacity()
         with self.job(request) as job:
             while not job.tokens.exhausted:
                 yield await job.tokens.get()
 
-    def check_available(self, incarnation: str) -> None:
+    def check_available(self, incarnation: str, *, has_begun: bool) -> None:
+        """A stream that has begun is taken even in a drain: it may have nowhere else to go."""
         if incarnation not in ("", self.tickets.incarnation):
             raise RefusedError("the worker at this address has restarted")
-        if not self.ready:
+        if not self.live or (self.draining.is_set() and not has_begun):
             raise RefusedError(f"this worker is {self.state}")
+        if not has_begun:
+            self._check_capacity()
 
-    def check_capacity(self) -> None:
+    def _check_capacity(self) -> None:
         scheduler = self.steps.scheduler
         if len(scheduler.running) + len(scheduler.waiting) >= self._max_sequences:
             raise OverloadedError(f"this worker already has {self._max_sequences} sequences")
