@@ -6,13 +6,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: serve test lint stubs
+.PHONY: serve test test-extended lint stubs
 
 serve: .venv/runtime.stamp
 	$(BIN)/kvferry serve $(MODEL) $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile -m 'not (extended or cuda or neuron)' $(ARGS)
+
+test-extended: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'extended and not (cuda or neuron)' $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -33,6 +33,11 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 def to_arguments(*groups: Any) -> list[str]:
     """The command line that gives another process the same values."""
     values = {name: value for group in groups for name, value in vars(group).items()}
-    return [
-        f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None
-    ]
+    given = {name.replace("_", "-"): value for name, value in values.items() if value is not None}
+    return [_argument(name, value) for name, value in given.items()]
+
+
+def _argument(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value}"

@@ -1,10 +1,13 @@
 """The flags that servers share."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from kvferry_common.errors import StartupError
+from kvferry_common.fleet import Role
 from kvferry_coordinator.settings import CoordinatorSettings, Disaggregate
 from kvferry_engine.options import EngineOptions
 from kvferry_worker.settings import WorkerSettings
@@ -64,10 +67,10 @@ class RoutingFlags:
 
 @dataclass(frozen=True)
 class WorkerFlags:
-    backend: Annotated[str, _flag("Worker", "auto, kernels (CPU) or torch.")] = (
-        EngineOptions.backend
-    )
-    device: Annotated[str, _flag("Worker", "cpu, or a torch device.")] = EngineOptions.device
+    backend: Annotated[
+        str, _flag("Worker", "auto, kernels (CPU), torch, fixed, transformers or nxdi.")
+    ] = EngineOptions.backend
+    device: Annotated[str, _flag("Worker", "cpu, cuda, cuda:N or neuron.")] = EngineOptions.device
     dtype: Annotated[str, _flag("Worker", "Of the KV: auto, float16, bfloat16 or float32.")] = (
         EngineOptions.dtype
     )
@@ -87,23 +90,58 @@ class WorkerFlags:
         int | None,
         _flag("Worker", "Blocks in the pool.", min=1, show_default="1 GiB, or one full context"),
     ] = None
-    transport: Annotated[str, _flag("Worker", "auto, zmq, shm or a plug-in's name.")] = (
+    context_buckets: Annotated[
+        str | None,
+        _flag(
+            "Worker",
+            "Prompt lengths to compile for, as 128,512.",
+            envvar=["KVFERRY_CONTEXT_BUCKETS", "NEURON_CONTEXT_LENGTH_BUCKETS"],
+        ),
+    ] = None
+    token_buckets: Annotated[
+        str | None,
+        _flag(
+            "Worker",
+            "Sequence lengths to compile decoding for.",
+            envvar=["KVFERRY_TOKEN_BUCKETS", "NEURON_TOKEN_GEN_BUCKETS"],
+        ),
+    ] = None
+    compile_cache: Annotated[
+        Path | None,
+        _flag("Worker", "A folder for compiled graphs.", show_default="~/.cache/kvferry"),
+    ] = None
+    tensor_parallel_size: Annotated[
+        int, _flag("Worker", "Devices that share each layer.", min=1)
+    ] = EngineOptions.tensor_parallel_size
+    transport: Annotated[str, _flag("Transport", "auto, zmq, shm, nixl or a plug-in's name.")] = (
         WorkerSettings.transport
     )
-    kv_port: Annotated[int, _flag("Worker", "For zmq; 0 takes a free one.", **_PORT)] = (
+    nixl_backend: Annotated[str, _flag("Transport", "LIBFABRIC or UCX.")] = (
+        WorkerSettings.nixl_backend
+    )
+    nixl_memory: Annotated[
+        str, _flag("Transport", "host, or the type to register the device's pool as: DRAM or VRAM.")
+    ] = WorkerSettings.nixl_memory
+    encrypt_kv: Annotated[
+        bool, _flag("Transport", "Encrypt KV between hosts, with zmq's CURVE.")
+    ] = WorkerSettings.encrypt_kv
+    kv_checksums: Annotated[
+        bool, _flag("Transport", "Check KV that passes through host memory.")
+    ] = WorkerSettings.kv_checksums
+    kv_port: Annotated[int, _flag("Transport", "For zmq; 0 takes a free one.", **_PORT)] = (
         WorkerSettings.kv_port
     )
     advertise_host: Annotated[
-        str | None, _flag("Worker", "How other workers reach this one.", show_default="--host")
+        str | None, _flag("Transport", "How other workers reach this one.", show_default="--host")
     ] = None
     lease_seconds: Annotated[
-        float, _flag("Worker", "How long exported KV waits for a reader.", **_SECONDS)
+        float, _flag("Transport", "How long exported KV waits for a reader.", **_SECONDS)
     ] = WorkerSettings.lease_s
     watchdog_seconds: Annotated[
         float, _flag("Worker", "A step or transfer this long fails /live.", **_SECONDS)
     ] = WorkerSettings.watchdog_s
 
-    def engine_options(self, server: ServerFlags) -> EngineOptions:
+    def engine_options(self, server: ServerFlags, role: Role | None) -> EngineOptions:
         return EngineOptions(
             backend=self.backend,
             device=self.device,
@@ -113,11 +151,20 @@ class WorkerFlags:
             max_num_seqs=self.max_num_seqs,
             block_size=self.block_size,
             kv_blocks=self.kv_blocks,
+            role=role,
+            tensor_parallel_size=self.tensor_parallel_size,
+            context_buckets=_lengths("--context-buckets", self.context_buckets),
+            token_buckets=_lengths("--token-buckets", self.token_buckets),
+            compile_cache=self.compile_cache,
         )
 
     def settings(self, server: ServerFlags) -> WorkerSettings:
         return WorkerSettings(
             transport=self.transport,
+            nixl_backend=self.nixl_backend,
+            nixl_memory=self.nixl_memory,
+            encrypt_kv=self.encrypt_kv,
+            kv_checksums=self.kv_checksums,
             kv_port=self.kv_port,
             advertise_host=self.advertise_host,
             lease_s=self.lease_seconds,
@@ -125,3 +172,13 @@ class WorkerFlags:
             failure_timeout_s=server.failure_timeout,
             watchdog_s=self.watchdog_seconds,
         )
+
+
+def _lengths(flag: str, text: str | None) -> tuple[int, ...] | None:
+    """Takes 128,512 and also [128, 512], as Neuron's own variables are often written."""
+    if text is None:
+        return None
+    parts = text.strip("[] ").replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and int(part) for part in parts):
+        raise StartupError(f"{flag} must be lengths such as 128,512, not {text!r}")
+    return tuple(sorted(set(map(int, parts))))

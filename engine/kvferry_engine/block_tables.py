@@ -66,6 +66,8 @@ class BlockTables:
         sequence.computed = sequence.published = 0
 
     def _match(self, sequence: Sequence) -> list[int]:
+        if sequence.scores_prompt:
+            return []
         indices = range(sequence.published, self._shareable(sequence))
         return self.pool.match(map(sequence.hashes.of_block, indices))
 

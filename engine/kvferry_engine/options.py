@@ -1,6 +1,9 @@
 """What a user can choose about an engine. None means a default that suits the model and host."""
 
 from dataclasses import dataclass
+from pathlib import Path
+
+from kvferry_common.fleet import Role
 
 
 @dataclass(frozen=True)
@@ -13,3 +16,9 @@ class EngineOptions:
     max_num_seqs: int = 256
     block_size: int = 16
     kv_blocks: int | None = None
+    role: Role | None = None
+    """The phase that a compiling back end gives all its buckets to. None is both."""
+    tensor_parallel_size: int = 1
+    context_buckets: tuple[int, ...] | None = None
+    token_buckets: tuple[int, ...] | None = None
+    compile_cache: Path | None = None

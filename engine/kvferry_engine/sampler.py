@@ -45,7 +45,14 @@ class Sampler:
         logprobs = None
         if sampling.logprobs is not None:
             logprobs = self._logprobs(logits, chosen, min(sampling.logprobs, len(logits)))
-        return Token(chosen, position, logprobs, sequence.finish_reason(chosen))
+        scored, sequence.prompt_logprobs = sequence.prompt_logprobs, []
+        return Token(chosen, position, logprobs, sequence.finish_reason(chosen), tuple(scored))
+
+    def score(self, logits: Floats, sequence: Sequence, start: int) -> None:
+        """Notes the logprobs of the prompt tokens that follow those from `start` on."""
+        count = min(sequence.sampling.prompt_logprobs or 0, logits.shape[1])
+        rows = zip(logits, sequence.tokens[start + 1 : start + 1 + len(logits)], strict=False)
+        sequence.prompt_logprobs[start:] = [self._logprobs(*each, count) for each in rows]
 
     def _logprobs(self, logits: Floats, chosen: int, count: int) -> Logprobs:
         self._logits[:] = logits

@@ -188,4 +188,4 @@ class Scheduler:
 def _chunk(sequence: Sequence, size: int) -> Chunk:
     start = sequence.computed
     tokens = sequence.tokens[start : start + size]
-    return Chunk(tokens, start, sequence.blocks, needs_logits=size == sequence.remaining)
+    return Chunk(tokens, start, sequence.blocks, size == sequence.remaining, sequence.scores_prompt)

@@ -1,7 +1,7 @@
 """A sequence's tokens, and how far its KV has been computed."""
 
 from kvferry_common.block_hashes import HashChain
-from kvferry_common.tokens import FinishReason, SequenceRequest
+from kvferry_common.tokens import FinishReason, Logprobs, SequenceRequest
 from kvferry_engine.logits_processor import LogitsProcessor
 
 
@@ -34,10 +34,16 @@ class Sequence:
         self.rank = (0, 0)
         """Lower ranks are admitted first and preempted last."""
         self.overtaken = 0
+        self.prompt_logprobs: list[Logprobs] = []
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it needs logits for its whole prompt, which no cached KV can give."""
+        return self.sampling.prompt_logprobs is not None and not self.generated
 
     @property
     def remaining(self) -> int:

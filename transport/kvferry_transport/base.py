@@ -13,6 +13,14 @@ class TransportError(Exception):
     """A transport cannot start, or a read failed. The message names the cause."""
 
 
+class UnquietError(TransportError):
+    """A read has been given up, but its bytes may still land until `quiet` is done, if ever."""
+
+    def __init__(self, message: str, quiet: Future[None]) -> None:
+        super().__init__(message)
+        self.quiet = quiet
+
+
 @dataclass(frozen=True)
 class TransportSettings:
     host: str = "127.0.0.1"
@@ -21,6 +29,10 @@ class TransportSettings:
     """0 takes a free one."""
     advertise_host: str = "127.0.0.1"
     """The name by which peers reach this host."""
+    nixl_backend: str = "LIBFABRIC"
+    nixl_memory: str = "host"
+    """Or the type under which a device's memory is registered: DRAM or VRAM."""
+    encrypt: bool = False
 
 
 class Span(NamedTuple):
@@ -41,6 +53,8 @@ class Transport(ABC):
 
     shares_memory: ClassVar[bool] = False
     """Whether the regions must be created as shareable."""
+    failure: str | None = None
+    """Why it has been abandoned for good."""
 
     @abstractmethod
     def __init__(self, regions: Sequence[Region], settings: TransportSettings) -> None:
@@ -59,10 +73,17 @@ class Transport(ABC):
     def read(self, endpoint: bytes, spans: Sequence[Span], timeout_s: float) -> Future[None]:
         """Starts copying. The future fails with TransportError, and cannot be cancelled.
 
-        Once it is done, either way, the read is quiet: it will never touch local memory again.
+        Once it is done, the read is quiet: it will never touch local memory again. The one
+        exception is an UnquietError.
         It fails when the peer has sent nothing for `timeout_s`. A slow or dead peer does not
         delay reads from others.
         """
+
+    def lend(self, region: int, extents: Sequence[range]) -> None:  # noqa: B027
+        """Names bytes that peers may read. A transport that can refuse all others does."""
+
+    def take_back(self, region: int, extents: Sequence[range]) -> None:  # noqa: B027
+        """Undoes one `lend` of each of these extents."""
 
     @abstractmethod
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import NamedTuple
 
@@ -48,6 +48,18 @@ class Transports:
             f"no transport reaches the peer: it offers {', '.join(endpoints) or 'none'}, "
             f"and this worker has {', '.join(self._transports)}"
         )
+
+    @property
+    def failure(self) -> str | None:
+        return next((each.failure for each in self._transports.values() if each.failure), None)
+
+    def lend(self, region: int, extents: Sequence[range]) -> None:
+        for transport in self._transports.values():
+            transport.lend(region, extents)
+
+    def take_back(self, region: int, extents: Sequence[range]) -> None:
+        for transport in self._transports.values():
+            transport.take_back(region, extents)
 
     def close(self) -> None:
         for transport in self._transports.values():

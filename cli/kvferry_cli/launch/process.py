@@ -4,28 +4,31 @@ import asyncio
 import gc
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import uvloop
 
 from kvferry_common.logs import configure_logging
 from kvferry_common.telemetry import telemetry
 
+Result = TypeVar("Result")
+
 _UNWIND_S = 0.5
 
 
-def run_service(name: str, service: Coroutine[Any, Any, None]) -> None:
-    async def run() -> None:
-        await service
+def run_service(name: str, service: Coroutine[Any, Any, Result]) -> Result:
+    async def run() -> Result:
+        result = await service
         # gRPC prints a stack trace for each call that is still unwinding when the loop closes.
         if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(unwinding, timeout=_UNWIND_S)
+        return result
 
     # Until `Signals` takes over. Python's handler could not interrupt a download or a compilation.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     configure_logging(name)
     with telemetry(name):
-        uvloop.run(run())
+        return uvloop.run(run())
 
 
 def freeze_heap() -> None:

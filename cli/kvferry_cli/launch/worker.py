@@ -38,24 +38,25 @@ def run_worker(
 ) -> None:
     lifeline = None if lifeline_fd is None else Lifeline(lifeline_fd)
     try:
-        run_service(role, _serve(role, model, server, flags, lifeline))
+        failure = run_service(role, _serve(role, model, server, flags, lifeline))
     except StartupError as error:
         if not lifeline:
             raise
         lifeline.report(error=str(error))  # The parent prints it, once for all workers.
         sys.exit(1)
     # An ordinary exit would wait for the engine's thread, which may be in a step that never ends.
-    os._exit(0)
+    os._exit(1 if failure else 0)
 
 
 async def _serve(
     role: Role, model: str, flags: ServerFlags, own: WorkerFlags, lifeline: Lifeline | None
-) -> None:
+) -> str | None:
+    """Returns why the worker has to be restarted, if it does."""
     server = Server(flags.host, flags.port, flags.grpc_port)
     try:
         files = locate_model(model, flags.revision)
         served = ServedModel.load(files, flags.served_model_name or model, flags.max_model_len)
-        options, settings = own.engine_options(flags), own.settings(flags)
+        options, settings = own.engine_options(flags, role), own.settings(flags)
         worker = load_worker(role, files, options, settings, flags.host, server.grpc_port)
         metrics.observe(worker.own_status)
         freeze_heap()
@@ -67,6 +68,7 @@ async def _serve(
         if lifeline:
             lifeline.report(address=worker.tickets.address)
         await first_of(worker.run(), _until_drained(worker, signals, flags.drain_seconds))
+        return worker.failure
     finally:
         await server.stop(0)
 

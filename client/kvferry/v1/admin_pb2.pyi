@@ -142,6 +142,7 @@ class WorkerStatus(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     AVOIDED_SOURCES_FIELD_NUMBER: _builtins.int
+    QUARANTINED_BLOCKS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """The worker's gRPC address."""
     role: _builtins.str
@@ -175,6 +176,8 @@ class WorkerStatus(_message.Message):
     """The worker's process id on its own host."""
     weights: _builtins.str
     """A digest of its weights. A request stays among workers with the same."""
+    quarantined_blocks: _builtins.int
+    """Those of `pinned_blocks` that a read which was given up may still write to."""
     @_builtins.property
     def avoided_sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Workers that the coordinator no longer pairs with this one, because transfers kept failing."""
@@ -200,10 +203,11 @@ class WorkerStatus(_message.Message):
         pid: _builtins.int = ...,
         weights: _builtins.str = ...,
         avoided_sources: _abc.Iterable[_builtins.str] | None = ...,
+        quarantined_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "avoided_sources", b"avoided_sources", "cached_blocks", b"cached_blocks", "failed_fetches", b"failed_fetches", "generated_tokens", b"generated_tokens", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pending_prefill_tokens", b"pending_prefill_tokens", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "waiting", b"waiting", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "avoided_sources", b"avoided_sources", "cached_blocks", b"cached_blocks", "failed_fetches", b"failed_fetches", "generated_tokens", b"generated_tokens", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pending_prefill_tokens", b"pending_prefill_tokens", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "quarantined_blocks", b"quarantined_blocks", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "waiting", b"waiting", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -21,6 +21,10 @@ class Limits:
     """Whether a prefill may start after position 0, on cached KV."""
     reserved_blocks: int = 0
     """Blocks, from 0 up, that the back end keeps for itself."""
+    all_logits: bool = True
+    """Whether it can give logits for every token of a chunk."""
+    host_pool: bool = True
+    """Whether it works in the host memory that it was given, and so has nothing to stage."""
 
 
 class Chunk(NamedTuple):
@@ -30,24 +34,36 @@ class Chunk(NamedTuple):
     start: int
     blocks: Sequence[int]
     needs_logits: bool
+    """Whether the next token is to be chosen."""
+    scores: bool = False
+    """Whether every token needs logits, for the prompt's logprobs."""
+
+    @property
+    def logit_rows(self) -> int:
+        """How many of its last tokens get logits."""
+        return len(self.tokens) if self.scores else int(self.needs_logits)
 
 
 class Backend(ABC):
     """A model over a pool of KV blocks.
 
-    Between steps, the host memory that it was given holds every block in the layout of
-    `kv_layout`, and that is where transports read and write them.
+    Transports read and write blocks in the host memory that it was given, in the layout of
+    `kv_layout`. All calls come from one thread, and all ranks of a model get the same calls.
     """
 
     limits = Limits()
 
     @abstractmethod
     def step(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Stores the chunks' KV, and returns logits for the last token of each that needs them.
+        """Stores the chunks' KV, and returns the `logit_rows` of each in turn.
 
-        The result is valid until the next step. Steps come from one thread.
+        The result is valid until the next step. Only rank 0's is read.
         """
 
     @abstractmethod
     def adopt(self, blocks: Sequence[int]) -> None:
         """Takes note, between steps, that a transport has written these blocks to host memory."""
+
+    @abstractmethod
+    def stage(self, blocks: Sequence[int]) -> None:
+        """Copies these blocks to host memory, between steps, for a transport to read."""

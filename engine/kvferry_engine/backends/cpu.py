@@ -55,19 +55,23 @@ class CpuBackend(Backend):
     def adopt(self, blocks: Sequence[int]) -> None:
         """The kernels work in host memory itself."""
 
+    def stage(self, blocks: Sequence[int]) -> None:
+        """The kernels work in host memory itself."""
+
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         pages_per_block = self._layout.block_size // PAGE_TOKENS
         blocks: list[int] = []
         last_tokens: list[tuple[int, int, int]] = []
         other_tokens: list[tuple[int, int, int]] = []
         segments: list[tuple[int, int]] = []
-        logit_rows = sum(chunk.needs_logits for chunk in chunks)
+        logit_rows = sum(chunk.logit_rows for chunk in chunks)
         for chunk in chunks:
             first_page = len(blocks) * pages_per_block
             blocks += chunk.blocks
             rows = [(id_, at, first_page) for at, id_ in enumerate(chunk.tokens, chunk.start)]
-            if chunk.needs_logits:
-                last_tokens.append(rows.pop())
+            if chunk.logit_rows:
+                last_tokens += rows[-chunk.logit_rows :]
+                del rows[-chunk.logit_rows :]
             for offset in range(0, len(rows), self._segment_tokens):
                 count = min(self._segment_tokens, len(rows) - offset)
                 segments.append((logit_rows + len(other_tokens) + offset, count))

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from kvferry_common.errors import StartupError
-from kvferry_engine.backends.base import Backend, Chunk
+from kvferry_engine.backends.base import Backend, Chunk, Limits
 from kvferry_engine.kv_layout import PAGE_TOKENS, KvLayout
 from kvferry_engine.model.checkpoint import Checkpoint
 
 
 class TorchBackend(Backend):
-    """Keeps the pool on its device, and copies the blocks that a step wrote to host memory."""
+    """Keeps the pool on its device, and copies blocks to host memory when they are lent."""
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class TorchBackend(Backend):
         self._host_pool = host.view(shape)
         self._pool = self._host_pool
         if self._device.type != "cpu":
+            self.limits = Limits(host_pool=False)
             self._pool = torch.zeros_like(self._host_pool, device=self._device)
         # Both are views, indexed [layer, block, page, slot, head, dimension].
         keys = torch.unflatten(self._pool.select(4, 0), -1, (-1, PAGE_TOKENS)).transpose(-1, -2)
@@ -86,16 +87,18 @@ class TorchBackend(Backend):
             gate = functional.silu(functional.linear(hidden, *layer.gate))
             x = x + functional.linear(gate * functional.linear(hidden, *layer.up), *layer.down)
 
-        if self._pool is not self._host_pool:
-            changed = sorted(set(written))
-            self._host_pool[changed] = self._pool[changed].cpu()
-        last_rows = (np.cumsum(lengths) - 1)[[chunk.needs_logits for chunk in chunks]].tolist()
+        ends = zip(np.cumsum(lengths).tolist(), chunks, strict=True)
+        last_rows = [row for end, chunk in ends for row in range(end - chunk.logit_rows, end)]
         logits = functional.linear(self._normalize(x[last_rows], self._final_norm), self._head)
         return logits.float().cpu().numpy()
 
     def adopt(self, blocks: Sequence[int]) -> None:
         if self._pool is not self._host_pool:
             self._pool[list(blocks)] = self._host_pool[list(blocks)].to(self._device)
+
+    def stage(self, blocks: Sequence[int]) -> None:
+        if self._pool is not self._host_pool:
+            self._host_pool[list(blocks)] = self._pool[list(blocks)].cpu()
 
     def _attend(
         self, layer: int, queries: torch.Tensor, start: int, table: torch.Tensor

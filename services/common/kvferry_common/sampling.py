@@ -24,6 +24,8 @@ class Sampling:
     choice: int = 0
     logprobs: int | None = None
     """How many alternatives to report with each token's logprob; None reports nothing."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's own tokens."""
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     """Every token that ends generation, the model's own included."""

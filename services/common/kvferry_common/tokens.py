@@ -18,6 +18,10 @@ class SequenceRequest:
     sampling: Sampling
     generated: Sequence[int] = ()
     cache_salt: str = ""
+    lend: bool = False
+    """Whether an outside router wants a ticket for the prompt's KV. Only a worker gives one."""
+    ticket: bytes = b""
+    """What such a router got from another worker. It may be anything."""
 
 
 class FinishReason(StrEnum):
@@ -40,6 +44,8 @@ class Token(NamedTuple):
     logprobs: Logprobs | None = None
     finish_reason: FinishReason | None = None
     """STOP means that this token is itself a stop token."""
+    prompt_logprobs: Sequence[Logprobs] = ()
+    """With the first generated token, if asked for: one for each prompt token but the first."""
 
 
 class TokenBatch(NamedTuple):
@@ -48,6 +54,8 @@ class TokenBatch(NamedTuple):
     tokens: Sequence[Token]
     cached_tokens: int = 0
     """Prompt tokens found in the prefix cache. Only a stream's first batch says."""
+    ticket: bytes = b""
+    """For the prompt's KV, if it has been lent. It too comes with the first batch."""
 
 
 class TokenSource(Protocol):

@@ -21,7 +21,7 @@ class TokenLog:
         self._request = request
 
     def record(self, message: sequence_pb2.TokenBatch, author: Member) -> None:
-        tokens, cached_tokens = batch_from_proto(message)
+        tokens, cached_tokens, _ = batch_from_proto(message)
         for position, token in enumerate(tokens, len(self.tokens)):
             if token.position != position:
                 raise WorkerFailedError(f"worker {author.address} sent a token out of turn")

@@ -50,7 +50,7 @@ class Choice:
         if not self.completion_tokens:
             self.cached_tokens = batch.cached_tokens
         text, token_ids, scores = "", [], []
-        for token_id, position, logprobs, finish_reason in batch.tokens:
+        for token_id, position, logprobs, finish_reason, _ in batch.tokens:
             expected = len(self.sequence.prompt) + self.completion_tokens
             if position != expected:
                 raise RuntimeError(f"the source gave position {position} in place of {expected}")

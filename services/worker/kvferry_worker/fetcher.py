@@ -13,12 +13,12 @@ from kvferry.v1.sequence_pb2 import FetchEnded
 from kvferry_common.addresses import split_address
 from kvferry_common.tracing import current_request_id, mark_failed, trace_metadata, tracer
 from kvferry_transport.base import TransportError
-from kvferry_transport.selection import Route, Transports
 from kvferry_worker import metrics
 from kvferry_worker.fetch_call import FetchCall, source_failure
 from kvferry_worker.job import Job
 from kvferry_worker.peers import Peers
-from kvferry_worker.pool_memory import PoolMemory
+from kvferry_worker.pool_memory import PoolMemory, Source
+from kvferry_worker.settings import WorkerSettings
 from kvferry_worker.step_loop import StepLoop
 from kvferry_worker.tickets import Tickets, UnusableTicketError
 from kvferry_worker.watchdog import Watchdog
@@ -31,20 +31,19 @@ class Fetcher:
         self,
         steps: StepLoop,
         memory: PoolMemory,
-        transports: Transports,
         tickets: Tickets,
         watchdog: Watchdog,
-        timeout_s: float,
+        settings: WorkerSettings,
     ) -> None:
         self.bytes_received = 0
         self.failures = 0
+        self.quarantined_blocks = 0
         self._steps = steps
         self._tables = steps.scheduler.tables
         self._memory = memory
-        self._transports = transports
         self._tickets = tickets
         self._watchdog = watchdog
-        self._timeout_s = timeout_s
+        self._timeout_s = settings.failure_timeout_s
         self._peers = Peers()
         self._copies: set[asyncio.Task[None]] = set()
 
@@ -53,7 +52,7 @@ class Fetcher:
 
     async def from_cache(self, job: Job, peer: str) -> FetchEnded:
         """Fetches as much of the job's start as the peer has cached."""
-        if not self._steps.scheduler.limits.prefix_reuse:
+        if not self._steps.scheduler.limits.prefix_reuse or job.sequence.scores_prompt:
             return FetchEnded(outcome=sequence_pb2.FETCH_OUTCOME_UNUSABLE)
         await job.admitted.wait()
         return await self._reported(job, self._fetch_cached(job, peer))
@@ -98,9 +97,11 @@ class Fetcher:
         sequence, ticket = job.sequence, self._tickets.read(ticket_bytes)
         if ticket.token_count > len(sequence.tokens):
             raise UnusableTicketError("the ticket is for a longer sequence")
-        route = self._transports.route(self._tickets.endpoints_of(ticket))
+        source = self._memory.source(ticket.endpoints)
         span = trace.get_current_span()
-        span.set_attributes({"kvferry.kv.source": ticket.address, "kvferry.transport": route.name})
+        span.set_attributes(
+            {"kvferry.kv.source": ticket.address, "kvferry.transport": source.transport}
+        )
 
         # Opened before there is room here, so that the source knows a reader is coming.
         with (
@@ -113,14 +114,16 @@ class Fetcher:
             self._tables.skip_cached(sequence)
             size_bytes = 0
             if sequence.computed < ticket.token_count:
-                size_bytes = await self._read_ranges(job, call, route, ticket.token_count)
+                size_bytes = await self._read_ranges(job, call, source, ticket.token_count)
             if size_bytes:
                 await call.confirm(size_bytes)
                 self._steps.accept_fetched(job, ticket.token_count)
         self.bytes_received += size_bytes
         span.set_attribute("kvferry.kv.bytes", size_bytes)
 
-    async def _read_ranges(self, job: Job, call: FetchCall, route: Route, token_count: int) -> int:
+    async def _read_ranges(
+        self, job: Job, call: FetchCall, source: Source, token_count: int
+    ) -> int:
         """Copies and checks all that the job lacks, and returns its size in bytes."""
         sequence = job.sequence
         start = index = sequence.computed // self._tables.block_size
@@ -135,23 +138,22 @@ class Fetcher:
             if ready.chain_hash != sequence.hashes.of_prefix(end_token):
                 raise UnusableTicketError("the ticket is for other tokens")
             started = time.monotonic()
-            await self._copy(route, ready.blocks, sequence.blocks[index:end])
+            await self._copy(source, ready.blocks, sequence.blocks[index:end])
             if await self._memory.checksums(sequence.blocks[index:end]) != list(ready.checksums):
                 await call.confirm(0)  # Raises if the cause is only that the lease had ended.
                 raise TransportError("the KV that arrived fails its checksum")
-            metrics.transfer_time.record(time.monotonic() - started, {"transport": route.name})
+            metrics.transfer_time.record(
+                time.monotonic() - started, {"transport": source.transport}
+            )
             index = end
         return (index - start) * self._memory.block_bytes
 
-    async def _copy(self, route: Route, remote: Sequence[int], local: Sequence[int]) -> None:
+    async def _copy(self, source: Source, remote: Sequence[int], local: Sequence[int]) -> None:
         """A read cannot be cancelled, so it holds its blocks until it is quiet, come what may."""
 
         async def read() -> None:
-            spans = self._memory.spans(remote, local)
             with self._watchdog.watching():
-                await asyncio.wrap_future(
-                    route.transport.read(route.endpoint, spans, self._timeout_s)
-                )
+                await self._memory.read(source, remote, local, self._timeout_s)
 
         def release(copy: asyncio.Task[None]) -> None:
             self._copies.remove(copy)

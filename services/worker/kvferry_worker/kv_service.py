@@ -10,9 +10,10 @@ import grpc
 from kvferry.v1 import kv_pb2
 from kvferry_common.fleet import HEARTBEAT_S
 from kvferry_common.rpc import rpc_scope
-from kvferry_engine.block_pool import BlockPool
 from kvferry_worker.leases import Lease, Leases
 from kvferry_worker.pool_memory import PoolMemory
+from kvferry_worker.settings import WorkerSettings
+from kvferry_worker.step_loop import StepLoop
 from kvferry_worker.tickets import Tickets
 
 _FetchContext = grpc.aio.ServicerContext[kv_pb2.FetchRequest, kv_pb2.FetchResponse]
@@ -20,13 +21,20 @@ _GONE = kv_pb2.FetchResponse(gone=kv_pb2.Gone())
 
 
 class KvService:
-    def __init__(self, pool: BlockPool, memory: PoolMemory, leases: Leases, tickets: Tickets):
+    def __init__(
+        self,
+        steps: StepLoop,
+        memory: PoolMemory,
+        leases: Leases,
+        tickets: Tickets,
+        settings: WorkerSettings,
+    ) -> None:
         self.bytes_sent = 0
-        self._pool = pool
+        self._steps = steps
         self._memory = memory
         self._leases = leases
         self._tickets = tickets
-        self._heartbeat_s = min(HEARTBEAT_S, leases.lease_s / 3)
+        self._heartbeat_s = min(HEARTBEAT_S, settings.lease_s / 3)
 
     async def Export(
         self,
@@ -34,7 +42,7 @@ class KvService:
         context: grpc.aio.ServicerContext[kv_pb2.ExportRequest, kv_pb2.ExportResponse],
     ) -> None:
         async with rpc_scope("kvferry.v1.KvService/Export", request.request_id, context):
-            blocks = self._pool.match(request.block_hashes)
+            blocks = self._steps.scheduler.pool.match(request.block_hashes)
             token_count = len(blocks) * self._tickets.fingerprint.block_size
             with self._leases.grant(token_count) as lease:
                 if blocks:
@@ -73,6 +81,7 @@ class KvService:
                 ready = kv_pb2.Range(
                     end_token=lease.ready_tokens, chain_hash=lease.chain_hash, blocks=blocks
                 )
+                await self._steps.stage(blocks)
                 ready.checksums.extend(await self._memory.checksums(blocks))
                 await context.write(kv_pb2.FetchResponse(range=ready))
             elif time.monotonic() >= heartbeat_at:

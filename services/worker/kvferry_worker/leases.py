@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kvferry_engine.scheduler import Shortage
+from kvferry_worker.pool_memory import PoolMemory
 from kvferry_worker.step_loop import StepLoop
 
 _CHECK_INTERVAL_S = 0.1
@@ -43,9 +44,10 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, steps: StepLoop, lease_s: float) -> None:
+    def __init__(self, steps: StepLoop, memory: PoolMemory, lease_s: float) -> None:
         self.lease_s = lease_s
         self._steps = steps
+        self._memory = memory
         self._leases: dict[str, Lease] = {}
         self._granted = asyncio.Event()
 
@@ -74,6 +76,7 @@ class Leases:
         scheduler = self._steps.scheduler
         added = blocks[len(lease.blocks) : scheduler.tables.blocks_for(token_count)]
         scheduler.pool.retain(added)
+        self._memory.lend(added)
         lease.blocks += added
         lease.ready_tokens, lease.chain_hash = token_count, chain_hash
         lease.renewed_at = lease.extended_at = time.monotonic()
@@ -110,6 +113,7 @@ class Leases:
 
     def _end(self, lease: Lease) -> None:
         if self._leases.pop(lease.id, None):
+            self._memory.take_back(lease.blocks)
             self._steps.release(lease.blocks)
             lease.ended.set()
             lease.notify()

@@ -10,8 +10,9 @@ from kvferry_common.fleet import Role
 from kvferry_common.model_files import ModelFiles
 from kvferry_engine.engine import Engine
 from kvferry_engine.options import EngineOptions
-from kvferry_transport.base import TransportError, TransportSettings
+from kvferry_transport.base import TransportError
 from kvferry_transport.selection import Transports
+from kvferry_worker.pool_memory import PoolMemory
 from kvferry_worker.settings import WorkerSettings
 from kvferry_worker.tickets import Tickets
 from kvferry_worker.worker import Worker
@@ -29,7 +30,7 @@ def load_worker(
     started: list[Transports] = []
 
     def allocate(size_bytes: int) -> memoryview:
-        listening = TransportSettings(host, settings.kv_port, advertised)
+        listening = settings.for_transport(host, advertised)
         try:
             started.append(Transports(settings.transport, size_bytes, listening))
         except TransportError as error:
@@ -44,8 +45,9 @@ def load_worker(
         block_size=engine.layout.block_size,
     )
     address = join_address(advertised, grpc_port)
-    tickets = Tickets(address, fingerprint, started[0].endpoints, engine.layout.kv_heads)
-    return Worker(role, engine, started[0], tickets, settings)
+    memory = PoolMemory(started[0], engine.layout)
+    tickets = Tickets(address, fingerprint, memory.endpoints)
+    return Worker(role, engine, memory, tickets, settings)
 
 
 def _reachable_name(host: str) -> str:

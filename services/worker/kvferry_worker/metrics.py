@@ -33,6 +33,7 @@ _GAUGES = {
     "total_blocks": ("kvferry.blocks.capacity", "KV blocks in the pool"),
     "pinned_blocks": ("kvferry.blocks.pinned", "KV blocks held by a sequence, lease or transfer"),
     "cached_blocks": ("kvferry.blocks.cached", "KV blocks in the prefix cache"),
+    "quarantined_blocks": ("kvferry.blocks.quarantined", "KV blocks that a failed read may write"),
 }
 _TOTALS = {
     "prefill_tokens": ("kvferry.prefill.tokens", "Prompt or replayed tokens computed"),

@@ -2,13 +2,24 @@
 
 from dataclasses import dataclass
 
+from kvferry_transport.base import TransportSettings
+
 
 @dataclass(frozen=True)
 class WorkerSettings:
     transport: str = "auto"
+    nixl_backend: str = TransportSettings.nixl_backend
+    nixl_memory: str = TransportSettings.nixl_memory
+    encrypt_kv: bool = False
+    kv_checksums: bool = True
     kv_port: int = 0
     advertise_host: str | None = None
     lease_s: float = 30.0
     max_queued: int = 256
     failure_timeout_s: float = 4.0
     watchdog_s: float = 120.0
+
+    def for_transport(self, host: str, advertised: str) -> TransportSettings:
+        return TransportSettings(
+            host, self.kv_port, advertised, self.nixl_backend, self.nixl_memory, self.encrypt_kv
+        )

@@ -58,6 +58,13 @@ class StepLoop:
         self._fetched_blocks += sequence.blocks[first : tables.blocks_for(token_count)]
         tables.advance(sequence, token_count)
 
+    async def stage(self, blocks: Blocks[int]) -> None:
+        """Returns once a transport can read the blocks, which a lease must hold."""
+        if not self.scheduler.limits.host_pool:
+            fetched, self._fetched_blocks = self._fetched_blocks, []
+            staging = self._thread.submit(self._engine.stage, list(blocks), fetched)
+            await asyncio.shield(asyncio.wrap_future(staging))
+
     def release(self, blocks: Blocks[int]) -> None:
         """Gives up a hold that a lease or a transfer took on the pool."""
         self.scheduler.pool.release(blocks)

@@ -1,7 +1,7 @@
 """A ticket tells a reader where some KV is, and what it would have to be to use it."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from google.protobuf.message import DecodeError
 
@@ -23,17 +23,12 @@ class Tickets:
         self,
         address: str,
         fingerprint: worker_pb2.Fingerprint,
-        endpoints: Mapping[str, bytes],
-        kv_heads: int,
+        endpoints: Sequence[kv_pb2.Endpoint],
     ) -> None:
         self.address = address
         self.fingerprint = fingerprint
         self.incarnation = uuid.uuid4().hex
-        self._kv_heads = kv_heads
-        self._endpoints = [
-            kv_pb2.Endpoint(transport=name, metadata=metadata, head_count=kv_heads)
-            for name, metadata in endpoints.items()
-        ]
+        self._endpoints = endpoints
 
     def write(self, lease: Lease) -> bytes:
         return kv_pb2.Ticket(
@@ -57,11 +52,3 @@ class Tickets:
         if ticket.fingerprint != self.fingerprint:
             raise UnusableTicketError(f"{ticket.address} has another model or KV layout")
         return ticket
-
-    def endpoints_of(self, ticket: kv_pb2.Ticket) -> dict[str, bytes]:
-        """By transport, those that hold every head."""
-        return {
-            endpoint.transport: endpoint.metadata
-            for endpoint in ticket.endpoints
-            if (endpoint.first_head, endpoint.head_count) == (0, self._kv_heads)
-        }

@@ -14,13 +14,12 @@ from kvferry_common.errors import (
     RefusedError,
     UnavailableError,
 )
-from kvferry_common.fleet import Role, State
+from kvferry_common.fleet import HEARTBEAT_S, Role, State
 from kvferry_common.sampling import check_token_ids
 from kvferry_common.tokens import SequenceRequest, TokenBatch
 from kvferry_common.wire import PROTOCOL_VERSION
 from kvferry_engine.engine import Engine
 from kvferry_engine.sequence import Sequence
-from kvferry_transport.selection import Transports
 from kvferry_worker.fetcher import Fetcher
 from kvferry_worker.job import Job
 from kvferry_worker.kv_service import KvService
@@ -45,7 +44,7 @@ class Worker:
         self,
         role: Role,
         engine: Engine,
-        transports: Transports,
+        memory: PoolMemory,
         tickets: Tickets,
         settings: WorkerSettings,
     ) -> None:
@@ -53,6 +52,8 @@ class Worker:
         self.tickets = tickets
         self.max_sequence_tokens = engine.max_sequence_tokens
         self.draining = asyncio.Event()
+        self.failure: str | None = None
+        """Why it is draining, if that is to be restarted."""
         self.watchers: set[asyncio.Event] = set()
         """Set whenever a coordinator should hear from this worker before its next heartbeat."""
         self._vocab_size = engine.vocab_size
@@ -60,16 +61,22 @@ class Worker:
         self._open_jobs = 0
         self._watchdog = Watchdog(settings.watchdog_s)
 
-        memory = PoolMemory(engine.memory, engine.layout.block_bytes)
+        self._memory = memory
         self.steps = StepLoop(engine, self._watchdog)
-        self.leases = Leases(self.steps, settings.lease_s)
-        self.kv_service = KvService(engine.scheduler.pool, memory, self.leases, tickets)
-        self.fetcher = Fetcher(
-            self.steps, memory, transports, tickets, self._watchdog, settings.failure_timeout_s
-        )
+        self.leases = Leases(self.steps, memory, settings.lease_s)
+        self.kv_service = KvService(self.steps, memory, self.leases, tickets, settings)
+        self.fetcher = Fetcher(self.steps, memory, tickets, self._watchdog, settings)
 
     async def run(self) -> None:
-        await asyncio.gather(self.steps.run(), self.leases.run())
+        await asyncio.gather(self.steps.run(), self.leases.run(), self._watch_transports())
+
+    async def _watch_transports(self) -> None:
+        """An abandoned transport may never return from a call, so it is asked, not awaited."""
+        while not self._memory.failure:  # noqa: ASYNC110
+            await asyncio.sleep(HEARTBEAT_S)
+        self.failure = self._memory.failure
+        logger.warning("draining, to be restarted: %s", self.failure)
+        self.start_draining()
 
     @property
     def ready(self) -> bool:
@@ -116,6 +123,7 @@ class Worker:
             kv_bytes_sent=self.kv_service.bytes_sent,
             kv_bytes_received=self.fetcher.bytes_received,
             failed_fetches=self.fetcher.failures,
+            quarantined_blocks=self.fetcher.quarantined_blocks,
             pid=os.getpid(),
             weights=self.tickets.fingerprint.weights,
         )

@@ -1,0 +1,53 @@
+"""A back end that has been chosen for a model, before any weights are read."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from kvferry_engine.backends.base import Backend
+from kvferry_engine.kv_layout import KvLayout
+
+
+class Shard(NamedTuple):
+    """One process's part of a tensor-parallel model."""
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+    """The torch.distributed process group of the ranks, if there are several."""
+
+    def kv_heads(self, total: int) -> range:
+        """With fewer heads than ranks, consecutive ranks hold copies of one head."""
+        first = self.rank * total // self.size
+        return range(first, first + max(1, total // self.size))
+
+
+WHOLE = Shard()
+
+
+class ModelShape(NamedTuple):
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+
+
+class Loader(ABC):
+    """Its constructor and methods raise StartupError."""
+
+    shape: ModelShape
+    kv_dtype: str
+    shards_itself = False
+    """Whether one process drives all of a host's ranks, and is the only `Shard` there."""
+
+    @abstractmethod
+    def weights_digest(self) -> str:
+        """Of the whole model, whatever part was loaded. It is cheapest after `load`."""
+
+    @abstractmethod
+    def pool_blocks(self, layout: KvLayout, shard: Shard) -> int:
+        """The size that was asked for, or one that suits the device. `layout` is the shard's."""
+
+    @abstractmethod
+    def load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
+        """`layout` and `memory` hold only the shard's KV heads."""
