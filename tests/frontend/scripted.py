@@ -62,7 +62,9 @@ class ScriptedSource:
                 if token.finish_reason or len(batch) == self.batch_size:
                     await asyncio.sleep(0)
                     self.yielded += len(batch)
-                    yield TokenBatch(batch, self.cached_tokens if index == len(batch) else 0)
+                    ticket = bytes(request.prompt) if request.lend else b""
+                    first = (self.cached_tokens, ticket) if index == len(batch) else ()
+                    yield TokenBatch(batch, *first)
                     batch = []
                 if token.finish_reason:
                     return

@@ -35,6 +35,7 @@ class Choice:
         self.sequence = sequence
         self.completion_tokens = 0
         self.cached_tokens = 0
+        self.ticket = b""
         self.finish_reason: FinishReason | None = None
         self._detokenizer = Detokenizer(vocabulary)
         self._scanner = StopScanner(stop)
@@ -48,7 +49,7 @@ class Choice:
     def advance(self, batch: TokenBatch) -> Delta:
         """Takes a token at a time, so that the answer does not depend on how they were batched."""
         if not self.completion_tokens:
-            self.cached_tokens = batch.cached_tokens
+            self.cached_tokens, self.ticket = batch.cached_tokens, batch.ticket
         text, token_ids, scores = "", [], []
         for token_id, position, logprobs, finish_reason, _ in batch.tokens:
             expected = len(self.sequence.prompt) + self.completion_tokens

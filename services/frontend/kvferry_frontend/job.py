@@ -42,6 +42,11 @@ class Job:
     def usage(self) -> Usage:
         return total_usage(self.choices)
 
+    @property
+    def tickets(self) -> list[bytes]:
+        """One for each prompt, which is empty unless the source has lent out its KV."""
+        return [each.ticket for each in self.choices if not each.sequence.sampling.choice]
+
     def interrupt(self, reason: RequestError) -> None:
         """Ends the job with that error, whatever it is waiting for."""
         if self.interruption is None:

@@ -36,7 +36,7 @@ async def plan_sequences(
     )
     alone = len(request.prompts) == request.n == 1
     sequences: list[SequenceRequest] = []
-    for prompt in request.prompts:
+    for index, prompt in enumerate(request.prompts):
         ids = await encode_prompt(model, prompt, request.names.prompt, limit)
         max_tokens = _max_tokens(request, sampling.min_tokens, len(ids), limit)
         for choice in range(request.n):
@@ -46,6 +46,8 @@ async def plan_sequences(
                     prompt=ids,
                     sampling=replace(sampling, max_tokens=max_tokens, choice=choice),
                     cache_salt=request.cache_salt,
+                    lend=request.lend and not choice,
+                    ticket=request.tickets[index] if request.tickets else b"",
                 )
             )
     return sequences
@@ -75,6 +77,8 @@ def _shared_sampling(request: GenerationRequest, model: ServedModel) -> Sampling
     settings = {"seed": secrets.randbits(63), **request.settings}
     if settings.get("top_k") == -1:  # vLLM's other way to keep every token.
         settings["top_k"] = 0
+    if request.lend and request.max_tokens and settings.get("min_tokens", 0) > request.max_tokens:
+        settings["min_tokens"] = request.max_tokens  # A router has lowered only the maximum.
     eos_token_ids = frozenset() if request.ignore_eos else model.eos_token_ids
     sampling = Sampling(
         max_tokens=model.max_model_len,

@@ -63,3 +63,7 @@ class GenerationRequest:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     cache_salt: str = ""
+    lend: bool = False
+    """Whether an outside router wants a ticket for each prompt's KV."""
+    tickets: Sequence[bytes] = ()
+    """What such a router brings: one for each prompt, or none."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from kvferry_frontend.choice import Delta, ScoredToken, Usage
 from kvferry_frontend.http.bodies import Body
+from kvferry_frontend.http.kv_transfer import write_params
 from kvferry_frontend.served_model import ServedModel
 
 Json = dict[str, Any]
@@ -45,15 +46,17 @@ class Answer(ABC):
     def usage_chunk(self, usage: Usage) -> str:
         return to_json({**self._head, "choices": [], "usage": _usage(usage)})
 
-    def whole(self, deltas: Sequence[Delta], usage: Usage) -> str:
+    def whole(self, deltas: Sequence[Delta], usage: Usage, tickets: Sequence[bytes]) -> str:
         by_choice: dict[int, list[Delta]] = {}
         for delta in deltas:
             by_choice.setdefault(delta.choice, []).append(delta)
         joined = [_join(by_choice[index]) for index in sorted(by_choice)]
         choices = [self._choice(delta, self._whole_text(delta)) for delta in joined]
-        return to_json(
-            {**self._head, "object": self._whole_object, "choices": choices, "usage": _usage(usage)}
-        )
+        whole = {**self._head, "object": self._whole_object, "choices": choices}
+        whole["usage"] = _usage(usage)
+        if any(tickets):
+            whole["kv_transfer_params"] = write_params(tickets)
+        return to_json(whole)
 
     def _choice(self, delta: Delta, text: Json) -> Json:
         choice = {

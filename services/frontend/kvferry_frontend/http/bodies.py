@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvferry_common.errors import InvalidRequestError
 from kvferry_common.sampling import MAX_LOGPROBS
+from kvferry_frontend.http.kv_transfer import read_tickets, wants_tickets
 from kvferry_frontend.request import (
     MAX_MESSAGES,
     SAMPLING_SETTINGS,
@@ -77,6 +78,8 @@ class Body(_Strict):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     return_token_ids: bool | None = None
+    kv_transfer_params: Any = None
+    disagg_prefill_resp: Any = None
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -121,6 +124,10 @@ class Body(_Strict):
             stop_token_ids=self.stop_token_ids or (),
             ignore_eos=bool(self.ignore_eos),
             cache_salt=self.cache_salt or "",
+            lend=wants_tickets(self.kv_transfer_params),
+            tickets=read_tickets(
+                self.kv_transfer_params, self.disagg_prefill_resp, len(specific["prompts"])
+            ),
             **specific,
         )
 

@@ -75,7 +75,7 @@ async def _collect(job: Job, body: Body, answer: Answer) -> str:
         deltas.append(delta)
 
     await job.run(body.to_request(), keep, deadline=None)
-    return answer.whole(deltas, job.usage)
+    return answer.whole(deltas, job.usage, job.tickets)
 
 
 async def _stream(job: Job, body: Body, answer: Answer, events: EventStream) -> None:

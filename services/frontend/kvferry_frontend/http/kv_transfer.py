@@ -1,0 +1,48 @@
+"""vLLM's `kv_transfer_params`, which an outside router carries from one worker to the next.
+
+The object may have been written by another engine, so what is not understood is never an error:
+the worker then computes the prompt itself.
+"""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+_TICKETS = "kvferry_tickets"
+
+
+def wants_tickets(params: object) -> bool:
+    return _member(params, "do_remote_decode") is True
+
+
+def read_tickets(params: object, prefill_response: object, prompts: int) -> Sequence[bytes]:
+    """One for each prompt, or none. AIBrix sends the prefill worker's whole response."""
+    for holder in (params, _member(prefill_response, "kv_transfer_params")):
+        tickets = _member(holder, _TICKETS)
+        if isinstance(tickets, list) and len(tickets) == prompts:
+            return [_decode(ticket) for ticket in tickets]
+    return ()
+
+
+def write_params(tickets: Sequence[bytes]) -> dict[str, Any]:
+    return {
+        "do_remote_prefill": True,
+        "do_remote_decode": False,
+        # Routers expect these four and may overwrite them. A ticket names its own source.
+        "remote_engine_id": "kvferry",
+        "remote_block_ids": [],
+        "remote_host": "",
+        "remote_port": 0,
+        _TICKETS: [base64.b64encode(ticket).decode() for ticket in tickets],
+    }
+
+
+def _member(holder: object, name: str) -> object:
+    return holder.get(name) if isinstance(holder, dict) else None
+
+
+def _decode(ticket: Any) -> bytes:
+    try:
+        return base64.b64decode(ticket, validate=True)
+    except (TypeError, ValueError):
+        return b""

@@ -1,0 +1,43 @@
+"""The exchange that outside routers run, as far as the front end sees it."""
+
+import pytest
+
+from tests.frontend.serving import HELLO
+
+COMPLETIONS = "/v1/completions"
+PROMPTS = {"prompt": [[5, 255], [7]], "n": 2, "min_tokens": 5}
+PREFILL_LEG = {
+    "max_tokens": 1,
+    "kv_transfer_params": {"do_remote_decode": True, "remote_host": None},
+}
+
+
+@pytest.mark.parametrize("field", ["kv_transfer_params", "disagg_prefill_resp"])
+async def test_each_prompts_ticket_reaches_all_its_choices(http, source, field):
+    prefilled = (await http.post(COMPLETIONS, json=PROMPTS | PREFILL_LEG)).json()
+    params = prefilled["kv_transfer_params"]
+    assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)
+    assert None not in params.values()
+    assert {(each.sampling.choice, each.lend) for each in source.requests} == {
+        (0, True),
+        (1, False),
+    }
+
+    source.requests.clear()
+    carried = params if field == "kv_transfer_params" else prefilled
+    decoded = (await http.post(COMPLETIONS, json=PROMPTS | {field: carried})).json()
+    assert "kv_transfer_params" not in decoded
+    assert sorted(each.ticket for each in source.requests) == [b"\5\xff", b"\5\xff", b"\7", b"\7"]
+    assert all(each.ticket == bytes(each.prompt) and not each.lend for each in source.requests)
+
+
+async def test_foreign_parameters_mean_no_ticket(http, source):
+    broken = [{"kvferry_tickets": each} for each in (7, [7], ["é"], ["%"], [], ["QQ==", "QQ=="])]
+    added = {"echo": False, "logprobs": False, "no_stop_trim": False, "stop": None}
+    for params in [None, "text", [1], {"remote_block_ids": [1], "do_remote_decode": 1}, *broken]:
+        foreign = {"kv_transfer_params": params, "disagg_prefill_resp": params}
+        response = await http.post(
+            "/v1/chat/completions", json={"messages": HELLO} | added | foreign
+        )
+        assert response.status_code == 200
+    assert not any(each.ticket or each.lend for each in source.requests)
