@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kvferry_cli.connection import AdminFlags
 from kvferry_cli.generate import DEFAULT_ADDRESS, Address
 from kvferry_common.fleet import Role, State
 
@@ -27,6 +28,7 @@ _STATE_COLOURS: dict[str, str] = {State.READY: "green", State.DRAINING: "yellow"
 
 
 def status(
+    connection: AdminFlags,
     address: Address = DEFAULT_ADDRESS,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
     as_json: Annotated[
@@ -38,7 +40,7 @@ def status(
     from kvferry_frontend.http.status_json import to_plain
 
     def readings() -> Iterator[admin_pb2.StatusResponse]:
-        with _admin(address) as stub:
+        with _admin(address, connection) as stub:
             yield stub.Status(admin_pb2.StatusRequest(), timeout=_TIMEOUT_S)
             while watch:
                 time.sleep(1)
@@ -58,13 +60,13 @@ def status(
                 live.update(_table(reading), refresh=True)
 
 
-def drain(worker: WorkerAddress) -> None:
+def drain(worker: WorkerAddress, connection: AdminFlags) -> None:
     """Make a worker hand its sequences to its peers, and wait until it has stopped."""
     import grpc
 
     from kvferry.v1 import admin_pb2
 
-    with _admin(worker) as stub:
+    with _admin(worker, connection) as stub:
         stub.Drain(admin_pb2.DrainRequest(), timeout=_TIMEOUT_S)
         running = 0
         while True:
@@ -86,27 +88,30 @@ def drain(worker: WorkerAddress) -> None:
 def role(
     worker: WorkerAddress,
     new_role: Annotated[Role, typer.Argument(metavar="ROLE", help="prefill or decode.")],
+    connection: AdminFlags,
 ) -> None:
     """Change a worker's role. Its weights and its cache stay."""
     from kvferry.v1 import admin_pb2
 
-    with _admin(worker) as stub:
+    with _admin(worker, connection) as stub:
         stub.SetRole(admin_pb2.SetRoleRequest(role=new_role), timeout=_TIMEOUT_S)
     print(f"{worker} is now a {new_role} worker")
 
 
 @contextmanager
-def _admin(address: str) -> Iterator["admin_pb2_grpc.AdminServiceStub"]:
+def _admin(address: str, connection: AdminFlags) -> Iterator["admin_pb2_grpc.AdminServiceStub"]:
     import grpc
 
     from kvferry.v1 import admin_pb2_grpc
 
     try:
-        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        with connection.dialer().open_blocking(address) as channel:
             yield admin_pb2_grpc.AdminServiceStub(channel)
     except grpc.RpcError as error:
         silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
         reason = "no kvferry server answers there" if silent else error.details()
+        if silent and any(word in (error.details() or "") for word in ("TLS", "Tls", "SSL")):
+            reason = error.details()
         raise SystemExit(f"error: {address}: {reason}") from error
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from kvferry_cli.connection import ConnectionFlags
 from kvferry_cli.generate import (
     DEFAULT_ADDRESS,
     DEFAULT_TEMPERATURE,
@@ -24,6 +25,7 @@ _HELP = "/clear forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-
 
 
 def chat(
+    connection: ConnectionFlags,
     address: Address = DEFAULT_ADDRESS,
     system: Annotated[
         str | None, typer.Option(envvar="KVFERRY_SYSTEM", help="The system message.")
@@ -39,7 +41,7 @@ def chat(
     opening = [kvferry.Message(role="system", content=system)] if system else []
     history = opening
     interactive = sys.stdin.isatty()
-    with kvferry.Client(address) as client:
+    with connection.client(address) as client:
         for line in _typed_lines() if interactive else map(str.strip, sys.stdin):
             if line == "/exit":
                 return

@@ -8,6 +8,7 @@ import typer
 
 from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
+from kvferry_common.security import Security
 from kvferry_coordinator.settings import CoordinatorSettings, Disaggregate
 from kvferry_engine.options import EngineOptions
 from kvferry_worker.settings import WorkerSettings
@@ -158,7 +159,7 @@ class WorkerFlags:
             compile_cache=self.compile_cache,
         )
 
-    def settings(self, server: ServerFlags) -> WorkerSettings:
+    def settings(self, server: ServerFlags, security: Security) -> WorkerSettings:
         return WorkerSettings(
             transport=self.transport,
             nixl_backend=self.nixl_backend,
@@ -171,6 +172,7 @@ class WorkerFlags:
             max_queued=self.max_queued,
             failure_timeout_s=server.failure_timeout,
             watchdog_s=self.watchdog_seconds,
+            security=security,
         )
 
 

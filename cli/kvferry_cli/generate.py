@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from kvferry_cli.connection import ConnectionFlags
+
 if TYPE_CHECKING:
     import kvferry
 
@@ -34,6 +36,7 @@ DEFAULT_TEMPERATURE = 0.7
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue; - reads standard input.")],
+    connection: ConnectionFlags,
     address: Address = DEFAULT_ADDRESS,
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a user's message, to be answered.")
@@ -50,7 +53,7 @@ def generate(
     import kvferry
 
     text = sys.stdin.read() if prompt == "-" else prompt
-    with kvferry.Client(address) as client:
+    with connection.client(address) as client:
         chunks = client.stream(
             [kvferry.Message(role="user", content=text)] if chat else text,
             max_tokens=max_tokens,

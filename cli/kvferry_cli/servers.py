@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from kvferry_cli.flags import Model, RoutingFlags, ServerFlags, WorkerFlags
+from kvferry_cli.security_flags import SecurityFlags
 from kvferry_common.addresses import split_address
 from kvferry_common.fleet import Role
 
@@ -16,13 +17,18 @@ def serve(
     server: ServerFlags,
     routing: RoutingFlags,
     workers: WorkerFlags,
+    security: SecurityFlags,
     prefill: Annotated[int, typer.Option(min=0, help="Prefill workers; 0 is colocated.")] = 1,
     decode: Annotated[int, typer.Option(min=1, help="Decode workers.")] = 1,
+    lifeline_fd: LifelineFd = None,
 ) -> None:
     """Run a coordinator and its workers on this machine."""
     from kvferry_cli.launch.local import run_local
 
-    run_local(model, server, routing, workers, [Role.PREFILL] * prefill + [Role.DECODE] * decode)
+    roles = [Role.PREFILL] * prefill + [Role.DECODE] * decode
+    run_local(
+        model, server, routing, workers, security.for_local_fleet(server.host), roles, lifeline_fd
+    )
 
 
 def coordinator(
@@ -36,6 +42,7 @@ def coordinator(
     ],
     server: ServerFlags,
     routing: RoutingFlags,
+    security: SecurityFlags,
 ) -> None:
     """Route requests over workers that run elsewhere."""
     from kvferry_cli.launch.coordinator import run_coordinator
@@ -46,22 +53,30 @@ def coordinator(
             split_address(name)
         except ValueError as error:
             raise typer.BadParameter(str(error), param_hint="--worker") from error
-    run_coordinator(model, server, routing, names)
+    run_coordinator(model, server, routing, security.for_coordinator(server.host), names)
 
 
 def prefill(
-    model: Model, server: ServerFlags, worker: WorkerFlags, lifeline_fd: LifelineFd = None
+    model: Model,
+    server: ServerFlags,
+    worker: WorkerFlags,
+    security: SecurityFlags,
+    lifeline_fd: LifelineFd = None,
 ) -> None:
     """Run a worker that processes prompts."""
     from kvferry_cli.launch.worker import run_worker
 
-    run_worker(Role.PREFILL, model, server, worker, lifeline_fd)
+    run_worker(Role.PREFILL, model, server, worker, security.for_worker(server.host), lifeline_fd)
 
 
 def decode(
-    model: Model, server: ServerFlags, worker: WorkerFlags, lifeline_fd: LifelineFd = None
+    model: Model,
+    server: ServerFlags,
+    worker: WorkerFlags,
+    security: SecurityFlags,
+    lifeline_fd: LifelineFd = None,
 ) -> None:
     """Run a worker that generates tokens. By itself, it is a whole server."""
     from kvferry_cli.launch.worker import run_worker
 
-    run_worker(Role.DECODE, model, server, worker, lifeline_fd)
+    run_worker(Role.DECODE, model, server, worker, security.for_worker(server.host), lifeline_fd)

@@ -4,6 +4,7 @@ from kvferry._async_client import AsyncClient
 from kvferry._channel import DEFAULT_ADDRESS
 from kvferry._client import Client
 from kvferry._errors import (
+    AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
     KvferryError,
@@ -17,6 +18,7 @@ from kvferry._results import Candidate, Chunk, Completion, FinishReason, TokenLo
 __all__ = [
     "DEFAULT_ADDRESS",
     "AsyncClient",
+    "AuthenticationError",
     "Candidate",
     "Chunk",
     "Client",

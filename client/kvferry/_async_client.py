@@ -5,7 +5,7 @@ from typing import Self, Unpack
 
 import grpc
 
-from kvferry._channel import CHANNEL_OPTIONS, DEFAULT_ADDRESS, trace_metadata
+from kvferry._channel import DEFAULT_ADDRESS, channel_options, key_metadata, trace_metadata
 from kvferry._errors import from_rpc_error
 from kvferry._requests import Options, Prompt, build_request
 from kvferry._results import Chunk, Completion, join_chunks, to_chunk
@@ -15,11 +15,27 @@ from kvferry.v1 import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 class AsyncClient:
     """Construct it inside the loop that uses it. Calls raise KvferryError."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, model: str = "") -> None:
-        """With `model`, a server that has another one refuses every request."""
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        model: str = "",
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        server_name: str | None = None,
+    ) -> None:
+        """With `model`, a server that has another one refuses every request.
+
+        `credentials` turn on TLS. The certificate must then be for `server_name`, or the address.
+        """
         self._address = address
         self._model = model
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._key = key_metadata(api_key)
+        options = channel_options(server_name)
+        if credentials:
+            self._channel = grpc.aio.secure_channel(address, credentials, options)
+        else:
+            self._channel = grpc.aio.insecure_channel(address, options)
         self._generation = generation_pb2_grpc.GenerationServiceStub(self._channel)
         self._admin = admin_pb2_grpc.AdminServiceStub(self._channel)
 
@@ -35,7 +51,9 @@ class AsyncClient:
     ) -> AsyncGenerator[Chunk, None]:
         """Like `generate`, piece by piece. Closing or dropping the generator cancels the call."""
         request = build_request(self._model, prompt, options)
-        call = self._generation.Generate(request, timeout=timeout_s, metadata=trace_metadata())
+        call = self._generation.Generate(
+            request, timeout=timeout_s, metadata=self._key + trace_metadata()
+        )
         try:
             async for response in call:
                 yield to_chunk(response)
@@ -46,7 +64,9 @@ class AsyncClient:
 
     async def status(self, *, timeout_s: float | None = 10.0) -> admin_pb2.StatusResponse:
         try:
-            return await self._admin.Status(admin_pb2.StatusRequest(), timeout=timeout_s)
+            return await self._admin.Status(
+                admin_pb2.StatusRequest(), timeout=timeout_s, metadata=self._key
+            )
         except grpc.RpcError as error:
             raise from_rpc_error(error, self._address) from None
 

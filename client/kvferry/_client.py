@@ -5,7 +5,7 @@ from typing import Self, Unpack
 
 import grpc
 
-from kvferry._channel import CHANNEL_OPTIONS, DEFAULT_ADDRESS, trace_metadata
+from kvferry._channel import DEFAULT_ADDRESS, channel_options, key_metadata, trace_metadata
 from kvferry._errors import from_rpc_error
 from kvferry._requests import Options, Prompt, build_request
 from kvferry._results import Chunk, Completion, join_chunks, to_chunk
@@ -15,11 +15,27 @@ from kvferry.v1 import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 class Client:
     """Connects at the first call, and may be shared by threads. Calls raise KvferryError."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, model: str = "") -> None:
-        """With `model`, a server that has another one refuses every request."""
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        model: str = "",
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        server_name: str | None = None,
+    ) -> None:
+        """With `model`, a server that has another one refuses every request.
+
+        `credentials` turn on TLS. The certificate must then be for `server_name`, or the address.
+        """
         self._address = address
         self._model = model
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._key = key_metadata(api_key)
+        options = channel_options(server_name)
+        if credentials:
+            self._channel = grpc.secure_channel(address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
         self._generation = generation_pb2_grpc.GenerationServiceStub(self._channel)
         self._admin = admin_pb2_grpc.AdminServiceStub(self._channel)
 
@@ -34,7 +50,9 @@ class Client:
     ) -> Generator[Chunk, None, None]:
         """Like `generate`, piece by piece. Closing or dropping the generator cancels the call."""
         request = build_request(self._model, prompt, options)
-        call = self._generation.Generate(request, timeout=timeout_s, metadata=trace_metadata())
+        call = self._generation.Generate(
+            request, timeout=timeout_s, metadata=self._key + trace_metadata()
+        )
         try:
             yield from map(to_chunk, call)
         except grpc.RpcError as error:
@@ -44,7 +62,9 @@ class Client:
 
     def status(self, *, timeout_s: float | None = 10.0) -> admin_pb2.StatusResponse:
         try:
-            return self._admin.Status(admin_pb2.StatusRequest(), timeout=timeout_s)
+            return self._admin.Status(
+                admin_pb2.StatusRequest(), timeout=timeout_s, metadata=self._key
+            )
         except grpc.RpcError as error:
             raise from_rpc_error(error, self._address) from None
 

@@ -17,6 +17,10 @@ class InvalidRequestError(KvferryError):
     """The message names the field and its limit."""
 
 
+class AuthenticationError(KvferryError):
+    """The API key is missing or wrong."""
+
+
 class NotFoundError(KvferryError):
     """The server has another model."""
 
@@ -35,6 +39,7 @@ class DeadlineExceededError(KvferryError):
 
 _BY_CODE = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
+    grpc.StatusCode.UNAUTHENTICATED: AuthenticationError,
     grpc.StatusCode.NOT_FOUND: NotFoundError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: OverloadedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,

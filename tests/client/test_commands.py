@@ -10,6 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from kvferry_cli.chat import chat
+from kvferry_cli.flag_groups import with_flag_groups
 from kvferry_cli.generate import generate
 from kvferry_common.errors import OverloadedError
 from tests.frontend.scripted import until
@@ -18,7 +19,7 @@ from tests.frontend.serving import answer, ids_of, smollm
 
 async def run(command, address, *arguments, typed=None):
     app = typer.Typer()
-    app.command()(command)
+    app.command()(with_flag_groups(command))
     return await asyncio.to_thread(
         CliRunner().invoke, app, ["--address", address, *arguments], input=typed
     )

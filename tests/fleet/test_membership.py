@@ -71,7 +71,7 @@ def test_a_rolling_upgrade_never_mixes_weights(cluster, solo, tmp_path):
             wait_for_ready(coordinator, 4)
             drain(worker)
         until(lambda: new["kv_bytes_received"])
-    assert "have different weights" in coordinator.log
+    assert "differ in weights" in coordinator.log
     authors = set()
     for stream in load.streams:
         is_old = stream.result() == stream.request.answer(solo)

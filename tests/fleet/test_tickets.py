@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import socket
 
 import grpc
 import pytest
@@ -15,8 +16,10 @@ from kvferry.v1 import (
     sequence_pb2,
 )
 from kvferry_common.sampling import Sampling
+from kvferry_common.security import Security
 from kvferry_common.tokens import SequenceRequest
 from kvferry_common.wire import sequence_to_proto
+from kvferry_worker.seal import Seal
 from tests.support.cluster import until
 from tests.support.traffic import Stream, assert_undisturbed, new_request
 
@@ -120,11 +123,26 @@ def test_a_ticket_for_another_prompt_is_not_used(prefill, decode, solo, length):
         ({"token_count": 20}, FAILED),
     ],
 )
-def test_an_altered_ticket_is_not_used(prefill, decode, solo, change, outcome):
+def test_a_signed_ticket_that_is_wrong_is_not_used(prefill, decode, solo, change, outcome):
+    seal = Seal(Security(), 30)
     sequence = new_sequence(100)
     with prefilled(prefill, sequence) as ticket:
-        altered = ticket + kv_pb2.Ticket(**change).SerializeToString()
+        altered = seal.close(seal.open(ticket) + kv_pb2.Ticket(**change).SerializeToString())
         assert_outcome(decode, sequence, altered, outcome, solo)
+
+
+@pytest.mark.parametrize("signed", [False, True])
+def test_a_forged_ticket_makes_nobody_dial_its_address(prefill, decode, solo, signed):
+    sequence = new_sequence(100)
+    with socket.create_server(("127.0.0.1", 0)) as stranger, prefilled(prefill, sequence) as ticket:
+        change = kv_pb2.Ticket(address=f"127.0.0.1:{stranger.getsockname()[1]}")
+        forged = Seal(Security(), 30).open(ticket) + change.SerializeToString()
+        if signed:
+            forged = Seal(Security(trusts_network=True), 30).close(forged)
+        assert_outcome(decode, sequence, forged, UNUSABLE, solo)
+        stranger.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            stranger.accept()
 
 
 def test_garbage_is_no_ticket(decode, solo):
@@ -135,6 +153,7 @@ def test_another_block_size_is_not_read(prefill, workers, solo):
     sequence = new_sequence(100)
     with prefilled(prefill, sequence) as ticket:
         assert_outcome(workers["other_blocks"], sequence, ticket, UNUSABLE, solo)
+    assert "differs from this worker in block size (16, 64)" in workers["other_blocks"].log
 
 
 def test_an_unread_lease_expires(workers, decode, solo):

@@ -8,6 +8,7 @@ from kvferry_cli.launch.process import Signals, freeze_heap, run_service
 from kvferry_common.addresses import join_address
 from kvferry_common.model_files import ModelFiles, locate_description
 from kvferry_common.rpc import GrpcService
+from kvferry_common.security import Security
 from kvferry_coordinator.admin_service import AdminService
 from kvferry_coordinator.coordinator import Coordinator
 from kvferry_frontend.served_model import ServedModel
@@ -17,10 +18,10 @@ logger = logging.getLogger("kvferry.coordinator")
 
 
 def run_coordinator(
-    model: str, flags: ServerFlags, routing: RoutingFlags, workers: list[str]
+    model: str, flags: ServerFlags, routing: RoutingFlags, security: Security, workers: list[str]
 ) -> None:
     async def serve() -> None:
-        server = Server(flags.host, flags.port, flags.grpc_port)
+        server = Server(flags.host, flags.port, flags.grpc_port, security)
         try:
             files = locate_description(model, flags.revision)
             signals = Signals()
@@ -43,7 +44,9 @@ async def start_coordinator(
     server: Server, model: str, files: ModelFiles, flags: ServerFlags, routing: RoutingFlags
 ) -> Coordinator:
     served = ServedModel.load(files, flags.served_model_name or model, flags.max_model_len)
-    coordinator = Coordinator(files.tokenizer_digest(), routing.settings(flags))
+    coordinator = Coordinator(
+        files.tokenizer_digest(), routing.settings(flags), server.security.dialer
+    )
     admin = GrpcService(
         "kvferry.v1.AdminService",
         admin_pb2_grpc.add_AdminServiceServicer_to_server,

@@ -1,6 +1,6 @@
-"""The socket between `kvferry serve` and a worker that it started.
+"""The socket between `kvferry serve` and a worker that it started, or `kvferry.local` and serve.
 
-The worker says on it where it listens, or why it could not start. Each side takes its closing for
+The child says on it where it listens, or why it could not start. Each side takes its closing for
 the other's death, which works after SIGKILL and needs nothing that only Linux has.
 """
 
@@ -13,7 +13,7 @@ from kvferry_common.errors import StartupError
 
 
 class Lifeline:
-    """The worker's end."""
+    """The child's end."""
 
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=fd)

@@ -9,23 +9,32 @@ from kvferry_cli.flag_groups import to_arguments
 from kvferry_cli.flags import RoutingFlags, ServerFlags, WorkerFlags
 from kvferry_cli.launch.coordinator import start_coordinator
 from kvferry_cli.launch.cores import share_cores
+from kvferry_cli.launch.lifeline import Lifeline
 from kvferry_cli.launch.process import Signals, first_of, run_service
 from kvferry_cli.launch.supervisor import Supervisor
 from kvferry_common.addresses import join_address
 from kvferry_common.fleet import Role
 from kvferry_common.model_files import ModelFiles, locate_model
+from kvferry_common.security import Security
 from kvferry_coordinator.coordinator import Coordinator
 from kvferry_engine.resources import usable_cores, usable_threads
 from kvferry_frontend.server import Server
 
 
 def run_local(
-    model: str, flags: ServerFlags, routing: RoutingFlags, workers: WorkerFlags, roles: list[Role]
+    model: str,
+    flags: ServerFlags,
+    routing: RoutingFlags,
+    workers: WorkerFlags,
+    security: Security,
+    roles: list[Role],
+    lifeline_fd: int | None,
 ) -> None:
+    lifeline = None if lifeline_fd is None else Lifeline(lifeline_fd)
     flags = dataclasses.replace(flags, served_model_name=flags.served_model_name or model)
 
     async def serve() -> None:
-        server = Server(flags.host, flags.port, flags.grpc_port)
+        server = Server(flags.host, flags.port, flags.grpc_port, security)
         supervisors: list[Supervisor] = []
         try:
             files = locate_model(model, flags.revision)
@@ -36,7 +45,8 @@ def run_local(
             coordinator.awaited_workers = len(roles)
 
             async def until_drained() -> None:
-                await first_of(_announce(coordinator, server, flags), signals.stopping.wait())
+                announcing = _announce(coordinator, server, flags, lifeline)
+                await first_of(announcing, signals.stopping.wait())
                 await signals.stopping.wait()
                 await signals.drain(lambda: server.stop(flags.drain_seconds))
 
@@ -68,20 +78,26 @@ def _start_workers(
     return supervisors
 
 
-async def _announce(coordinator: Coordinator, server: Server, flags: ServerFlags) -> None:
+async def _announce(
+    coordinator: Coordinator, server: Server, flags: ServerFlags, lifeline: Lifeline | None
+) -> None:
     while not coordinator.ready:
         await coordinator.fleet.changed()
     host = "127.0.0.1" if flags.host in ("0.0.0.0", "::") else flags.host
-    url = f"http://{join_address(host, server.http_port)}/v1"
+    url = f"{server.scheme}://{join_address(host, server.http_port)}/v1"
     grpc_address = join_address(host, server.grpc_port)
+    if lifeline:
+        lifeline.report(address=grpc_address, url=url)
+        return
     body = {
         "model": flags.served_model_name,
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
         "max_tokens": 64,
     }
+    key = '    -H "Authorization: Bearer $KVFERRY_API_KEY" \\\n' if server.security.api_keys else ""
     print(
         f"\nkvferry is ready: OpenAI API at {url}, gRPC at {grpc_address}. Try it:\n\n"
         f"  curl {shlex.quote(url + '/chat/completions')} -H 'Content-Type: application/json' \\\n"
-        f"    -d {shlex.quote(json.dumps(body))}\n",
+        f"{key}    -d {shlex.quote(json.dumps(body))}\n",
         flush=True,
     )

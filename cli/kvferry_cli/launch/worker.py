@@ -20,6 +20,7 @@ from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
 from kvferry_common.model_files import locate_model
 from kvferry_common.rpc import GrpcService
+from kvferry_common.security import Security
 from kvferry_decode.service import DecodeService
 from kvferry_frontend.served_model import ServedModel
 from kvferry_frontend.server import Server
@@ -34,11 +35,16 @@ logger = logging.getLogger("kvferry.worker")
 
 
 def run_worker(
-    role: Role, model: str, server: ServerFlags, flags: WorkerFlags, lifeline_fd: int | None
+    role: Role,
+    model: str,
+    server: ServerFlags,
+    flags: WorkerFlags,
+    security: Security,
+    lifeline_fd: int | None,
 ) -> None:
     lifeline = None if lifeline_fd is None else Lifeline(lifeline_fd)
     try:
-        failure = run_service(role, _serve(role, model, server, flags, lifeline))
+        failure = run_service(role, _serve(role, model, server, flags, security, lifeline))
     except StartupError as error:
         if not lifeline:
             raise
@@ -49,14 +55,19 @@ def run_worker(
 
 
 async def _serve(
-    role: Role, model: str, flags: ServerFlags, own: WorkerFlags, lifeline: Lifeline | None
+    role: Role,
+    model: str,
+    flags: ServerFlags,
+    own: WorkerFlags,
+    security: Security,
+    lifeline: Lifeline | None,
 ) -> str | None:
     """Returns why the worker has to be restarted, if it does."""
-    server = Server(flags.host, flags.port, flags.grpc_port)
+    server = Server(flags.host, flags.port, flags.grpc_port, security)
     try:
         files = locate_model(model, flags.revision)
         served = ServedModel.load(files, flags.served_model_name or model, flags.max_model_len)
-        options, settings = own.engine_options(flags, role), own.settings(flags)
+        options, settings = own.engine_options(flags, role), own.settings(flags, security)
         worker = load_worker(role, files, options, settings, flags.host, server.grpc_port)
         metrics.observe(worker.own_status)
         freeze_heap()

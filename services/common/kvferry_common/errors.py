@@ -43,3 +43,7 @@ class RefusedError(RequestError):
     """This server will not do it, though another may. Nothing was started."""
 
     code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class UnauthenticatedError(RequestError):
+    code = grpc.StatusCode.UNAUTHENTICATED

@@ -17,7 +17,7 @@ logger = logging.getLogger("kvferry.rpc")
 MAX_MESSAGE_BYTES = 64 << 20
 """Room for a prompt of several million tokens, as text or as ids."""
 
-_MESSAGE_LIMITS = (
+MESSAGE_LIMITS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 )
@@ -31,10 +31,11 @@ class GrpcService(NamedTuple):
     servicer: object
 
 
-def new_server() -> grpc.aio.Server:
+def new_server(*interceptors: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
     return grpc.aio.server(
+        interceptors=interceptors,
         options=(
-            *_MESSAGE_LIMITS,
+            *MESSAGE_LIMITS,
             # With SO_REUSEPORT a second server would silently share a busy port.
             ("grpc.so_reuseport", 0),
             # Clients may ping every 10 s; half of that allows for jitter.
@@ -45,21 +46,6 @@ def new_server() -> grpc.aio.Server:
             ("grpc.keepalive_timeout_ms", 10_000),
             ("grpc.http2.ping_timeout_ms", 10_000),
             ("grpc.http2.max_pings_without_data", 0),
-        )
-    )
-
-
-def open_channel(address: str) -> grpc.aio.Channel:
-    """A channel to one worker."""
-    return grpc.aio.insecure_channel(
-        address,
-        options=(
-            *_MESSAGE_LIMITS,
-            # A new channel must not inherit the back-off of one to a worker that has since died.
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.enable_http_proxy", 0),
-            # A failed call is resumed from the token log, so gRPC need not buffer it for retries.
-            ("grpc.enable_retries", 0),
         ),
     )
 

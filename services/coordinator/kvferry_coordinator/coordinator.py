@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from kvferry.v1 import admin_pb2
+from kvferry_common.dialer import Dialer
 from kvferry_common.errors import UnavailableError
 from kvferry_common.fleet import State
 from kvferry_common.tokens import SequenceRequest, TokenBatch
@@ -17,8 +18,10 @@ from kvferry_coordinator.token_log import TokenLog
 class Coordinator:
     live = True
 
-    def __init__(self, tokenizer_digest: str, settings: CoordinatorSettings) -> None:
-        self.fleet = Fleet(tokenizer_digest, settings)
+    def __init__(
+        self, tokenizer_digest: str, settings: CoordinatorSettings, dialer: Dialer
+    ) -> None:
+        self.fleet = Fleet(tokenizer_digest, settings, dialer)
         self.awaited_workers = 1
         """It is not ready until this many have been ready at once."""
         self._max_retries = settings.max_retries

@@ -7,6 +7,7 @@ import time
 from typing import Protocol
 
 from kvferry.v1 import admin_pb2, sequence_pb2
+from kvferry_common.dialer import Dialer
 from kvferry_common.errors import UnavailableError
 from kvferry_common.fleet import Role
 from kvferry_coordinator.demand import LONG_PROMPT_TOKENS
@@ -31,8 +32,12 @@ class Movable(Protocol):
 
 
 class Fleet:
-    def __init__(self, tokenizer_digest: str, settings: CoordinatorSettings) -> None:
-        self.membership = Membership(tokenizer_digest, settings.failure_timeout_s, self.rebalance)
+    def __init__(
+        self, tokenizer_digest: str, settings: CoordinatorSettings, dialer: Dialer
+    ) -> None:
+        self.membership = Membership(
+            tokenizer_digest, settings.failure_timeout_s, dialer, self.rebalance
+        )
         self.members = self.membership.members.values()
         self.decoding: dict[Placement, Movable] = {}
         self._router = Router(settings)

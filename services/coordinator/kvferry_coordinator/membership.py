@@ -10,8 +10,9 @@ import grpc
 
 from kvferry.v1 import admin_pb2, worker_pb2, worker_pb2_grpc
 from kvferry_common.addresses import join_address, split_address
+from kvferry_common.dialer import Dialer
+from kvferry_common.fingerprints import describe_differences
 from kvferry_common.fleet import State
-from kvferry_common.rpc import open_channel
 from kvferry_common.wire import PROTOCOL_VERSION
 from kvferry_coordinator.member import Member
 
@@ -23,13 +24,16 @@ _ATTEMPTS_BEFORE_WARNING = 3
 
 
 class Membership:
-    def __init__(self, tokenizer_digest: str, timeout_s: float, on_change: Callable[[], None]):
+    def __init__(
+        self, tokenizer_digest: str, timeout_s: float, dialer: Dialer, on_change: Callable[[], None]
+    ) -> None:
         self.members: dict[str, Member] = {}
         """By address, those that can be spoken to."""
         self.others: dict[str, admin_pb2.WorkerStatus] = {}
         """By address, those that are down or incompatible."""
         self._tokenizer_digest = tokenizer_digest
         self._timeout_s = timeout_s
+        self._dialer = dialer
         self._on_change = on_change
         self._addresses: dict[str, set[str]] = {}
         self._answered: set[str] = set()
@@ -70,7 +74,7 @@ class Membership:
         """The names are consulted only between watches, so DNS never evicts a live worker."""
         try:
             while any(address in addresses for addresses in self._addresses.values()):
-                async with open_channel(address) as channel:
+                async with self._dialer.open(address) as channel:
                     await self._watch(address, channel)
                 await asyncio.sleep(_RECONNECT_INTERVAL_S)
         finally:
@@ -106,6 +110,8 @@ class Membership:
             reason = "the connection to it ended"
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 self._set_aside(address, admin_pb2.WorkerStatus(), "it has no worker service")
+            elif error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                self._set_aside(address, admin_pb2.WorkerStatus(), "it has another cluster secret")
         finally:
             if (member := self.members.pop(address, None)) and reason:
                 self._leave(member, reason)
@@ -134,9 +140,9 @@ class Membership:
             return
         logger.info("%s worker %s joined", report.status.role, member.address)
         for other in self.members.values():
-            if differences := _differences(member.fingerprint, other.fingerprint):
+            if differences := describe_differences(member.fingerprint, other.fingerprint):
                 logger.warning(
-                    "workers %s and %s have different %s, so no request will use both",
+                    "workers %s and %s differ in %s, so no request will use both",
                     *(member.address, other.address, differences),
                 )
                 break
@@ -165,8 +171,3 @@ class Membership:
 async def _look_up(host: str) -> Iterable[str]:
     records = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
     return [str(record[4][0]) for record in records]
-
-
-def _differences(first: worker_pb2.Fingerprint, second: worker_pb2.Fingerprint) -> str:
-    names = [field.name for field in first.DESCRIPTOR.fields]
-    return " and ".join(name for name in names if getattr(first, name) != getattr(second, name))

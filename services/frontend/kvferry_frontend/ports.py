@@ -7,6 +7,7 @@ import grpc
 
 from kvferry_common.addresses import join_address
 from kvferry_common.errors import StartupError
+from kvferry_common.tls import Tls
 
 
 def bind_http(host: str, port: int) -> socket.socket:
@@ -16,10 +17,12 @@ def bind_http(host: str, port: int) -> socket.socket:
     return listener
 
 
-def bind_grpc(server: grpc.aio.Server, host: str, port: int) -> int:
+def bind_grpc(server: grpc.aio.Server, host: str, port: int, tls: Tls | None) -> int:
     # gRPC gives no reason for a failure and prints lines of its own, so a plain socket goes first.
     _listen("gRPC", host, port).close()
     try:
+        if tls:
+            return server.add_secure_port(join_address(host, port), tls.server_credentials())
         return server.add_insecure_port(join_address(host, port))
     except RuntimeError as error:
         raise _cannot_listen("gRPC", host, port, "the address is not available") from error

@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Sequence
 
 from grpc_reflection.v1alpha import reflection
+from starlette.routing import BaseRoute
 
 from kvferry_common.errors import StartupError
 from kvferry_common.rpc import GrpcService, new_server
+from kvferry_common.security import Security
 from kvferry_common.tokens import TokenSource
 from kvferry_frontend.frontend import Frontend
+from kvferry_frontend.guards import GrpcGuard, HttpGuard
 from kvferry_frontend.http.app import create_app
 from kvferry_frontend.http.listener import HttpListener
 from kvferry_frontend.ports import bind_grpc, bind_http
@@ -26,20 +29,28 @@ _GRPC_FLUSH_S = 0.1
 class Server:
     """Construct it inside a running loop. It installs no signal handler and sets up no logging."""
 
-    def __init__(self, host: str, http_port: int, grpc_port: int) -> None:
+    def __init__(
+        self, host: str, http_port: int, grpc_port: int, security: Security | None = None
+    ) -> None:
         """Binds both ports (0 picks a free one), so a busy one fails before a model is loaded."""
+        self.security = security or Security()
+        self.scheme = "https" if self.security.tls else "http"
         self._http_socket = bind_http(host, http_port)
         self.http_port: int = self._http_socket.getsockname()[1]
-        self._grpc = new_server()
+        self._grpc = new_server(GrpcGuard(self.security))
         try:
-            self.grpc_port = bind_grpc(self._grpc, host, grpc_port)
+            self.grpc_port = bind_grpc(self._grpc, host, grpc_port, self.security.tls)
         except StartupError:
             self._http_socket.close()
             raise
         self._running: tuple[Frontend, HttpListener] | None = None
 
     async def start(
-        self, model: ServedModel, source: TokenSource, services: Sequence[GrpcService] = ()
+        self,
+        model: ServedModel,
+        source: TokenSource,
+        services: Sequence[GrpcService] = (),
+        routes: Sequence[BaseRoute] = (),
     ) -> None:
         frontend = Frontend(model, source)
         mounted = [generation_service(frontend), *services]
@@ -48,7 +59,9 @@ class Server:
             service.add_to_server(service.servicer, self._grpc)
         names = [service.name for service in mounted]
         reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], self._grpc)
-        http = HttpListener(create_app(frontend))
+        http = HttpListener(
+            HttpGuard(create_app(frontend, routes), self.security), self.security.tls
+        )
         self._running = frontend, http
         await self._grpc.start()
         await http.start(self._http_socket)

@@ -44,7 +44,7 @@ class Fetcher:
         self._tickets = tickets
         self._watchdog = watchdog
         self._timeout_s = settings.failure_timeout_s
-        self._peers = Peers()
+        self._peers = Peers(settings.security.dialer)
         self._copies: set[asyncio.Task[None]] = set()
 
     async def from_ticket(self, job: Job, ticket: bytes) -> FetchEnded:

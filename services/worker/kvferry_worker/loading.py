@@ -46,7 +46,7 @@ def load_worker(
     )
     address = join_address(advertised, grpc_port)
     memory = PoolMemory(started[0], engine.layout)
-    tickets = Tickets(address, fingerprint, memory.endpoints)
+    tickets = Tickets(address, fingerprint, memory.endpoints, settings)
     return Worker(role, engine, memory, tickets, settings)
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import grpc
 
-from kvferry_common.rpc import open_channel
+from kvferry_common.dialer import Dialer
 
 _KEPT_CHANNELS = 64
 
@@ -15,7 +15,8 @@ _KEPT_CHANNELS = 64
 class Peers:
     """Peers come and go without notice, so only the latest few keep an idle channel."""
 
-    def __init__(self) -> None:
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer = dialer
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._users: Counter[grpc.aio.Channel] = Counter()
         self._closing: set[asyncio.Task[None]] = set()
@@ -27,7 +28,7 @@ class Peers:
         if channel and channel.get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
             self._close_if_unused(channel)
             channel = None
-        self._channels[address] = channel = channel or open_channel(address)
+        self._channels[address] = channel = channel or self._dialer.open(address)
         self._users[channel] += 1
         if len(self._channels) > _KEPT_CHANNELS:
             self._close_if_unused(self._channels.pop(next(iter(self._channels))))

@@ -1,7 +1,8 @@
 """What a user can choose about a worker, beyond its engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kvferry_common.security import Security
 from kvferry_transport.base import TransportSettings
 
 
@@ -18,6 +19,7 @@ class WorkerSettings:
     max_queued: int = 256
     failure_timeout_s: float = 4.0
     watchdog_s: float = 120.0
+    security: Security = field(default_factory=Security)
 
     def for_transport(self, host: str, advertised: str) -> TransportSettings:
         return TransportSettings(

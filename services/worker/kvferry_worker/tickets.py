@@ -7,7 +7,10 @@ from google.protobuf.message import DecodeError
 
 from kvferry.v1 import kv_pb2, worker_pb2
 from kvferry_common.addresses import split_address
+from kvferry_common.fingerprints import describe_differences
 from kvferry_worker.leases import Lease
+from kvferry_worker.seal import BrokenSealError, Seal
+from kvferry_worker.settings import WorkerSettings
 
 _VERSION = 1
 
@@ -24,14 +27,16 @@ class Tickets:
         address: str,
         fingerprint: worker_pb2.Fingerprint,
         endpoints: Sequence[kv_pb2.Endpoint],
+        settings: WorkerSettings,
     ) -> None:
         self.address = address
         self.fingerprint = fingerprint
         self.incarnation = uuid.uuid4().hex
+        self.seal = Seal(settings.security, settings.lease_s)
         self._endpoints = endpoints
 
     def write(self, lease: Lease) -> bytes:
-        return kv_pb2.Ticket(
+        ticket = kv_pb2.Ticket(
             version=_VERSION,
             address=self.address,
             incarnation=self.incarnation,
@@ -39,16 +44,19 @@ class Tickets:
             lease_id=lease.id,
             token_count=lease.token_count,
             endpoints=self._endpoints,
-        ).SerializeToString()
+        )
+        return self.seal.close(ticket.SerializeToString())
 
     def read(self, data: bytes) -> kv_pb2.Ticket:
         try:
-            ticket = kv_pb2.Ticket.FromString(data)
+            ticket = kv_pb2.Ticket.FromString(self.seal.open(data))
             if ticket.version != _VERSION:
                 raise UnusableTicketError(f"the ticket has version {ticket.version}")
             split_address(ticket.address)
+        except BrokenSealError as error:
+            raise UnusableTicketError(f"the ticket {error}") from error
         except (DecodeError, ValueError) as error:
             raise UnusableTicketError("the ticket is malformed") from error
-        if ticket.fingerprint != self.fingerprint:
-            raise UnusableTicketError(f"{ticket.address} has another model or KV layout")
+        if differences := describe_differences(ticket.fingerprint, self.fingerprint):
+            raise UnusableTicketError(f"{ticket.address} differs from this worker in {differences}")
         return ticket

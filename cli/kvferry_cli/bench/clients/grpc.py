@@ -9,12 +9,12 @@ from kvferry.v1.generation_pb2_grpc import GenerationServiceStub
 from kvferry_cli.bench.clients.base import Client, ClientSettings, Usage
 from kvferry_cli.bench.errors import RequestFailedError
 from kvferry_cli.bench.prompts import Prompt
-from kvferry_common.rpc import open_channel
+from kvferry_common.dialer import Dialer
 
 
 class GrpcClient(Client):
     def __init__(self, url: str, settings: ClientSettings) -> None:
-        self._channel = open_channel(url.removeprefix("grpc://"))
+        self._channel = Dialer().open(url.removeprefix("grpc://"))
         self._stub = GenerationServiceStub(self._channel)
         self._model = settings.model or ""
         self._metadata = tuple(settings.headers.items())

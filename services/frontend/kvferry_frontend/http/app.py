@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from collections.abc import Sequence
 
 from prometheus_client import REGISTRY
 from prometheus_client.exposition import choose_encoder
@@ -8,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 
 from kvferry_common.errors import NotFoundError, RequestError
 from kvferry_frontend.frontend import Frontend
@@ -21,7 +22,7 @@ from kvferry_frontend.planning import check_model_name
 from kvferry_frontend.report import Operation
 
 
-def create_app(frontend: Frontend) -> Starlette:
+def create_app(frontend: Frontend, more_routes: Sequence[BaseRoute]) -> Starlette:
     completions = CompletionEndpoint(
         frontend, Operation.COMPLETION, CompletionBody, CompletionAnswer
     )
@@ -60,6 +61,7 @@ def create_app(frontend: Frontend) -> Starlette:
             Route("/live", live),
             Route("/status", status),
             Route("/metrics", _metrics),
+            *more_routes,
         ],
         exception_handlers={404: _unknown_path, 405: _wrong_method, RequestError: _refusal},
     )

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
+from kvferry_common.tls import Tls
+
 KEEP_ALIVE_S = 120
 """Longer than a load balancer's idle timeout, so that it never reuses a closing connection."""
 
 
 class HttpListener(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, tls: Tls | None) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -26,6 +28,8 @@ class HttpListener(uvicorn.Server):
                 timeout_keep_alive=KEEP_ALIVE_S,
             )
         )
+        self.config.load()
+        self.config.ssl = tls.server_context() if tls else None
         self._listening = asyncio.Event()
         self._stopping = asyncio.Event()
         self._serving: asyncio.Task[None] | None = None

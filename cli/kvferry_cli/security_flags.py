@@ -1,0 +1,132 @@
+"""A server's keys and certificates. They never go on another process's command line."""
+
+import ipaddress
+import os
+import secrets
+import socket
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvferry_common.dialer import Dialer
+from kvferry_common.errors import StartupError
+from kvferry_common.keyring import Keyring
+from kvferry_common.security import Security
+from kvferry_common.tls import Tls
+
+SECRET_VARIABLE = "KVFERRY_CLUSTER_SECRET"
+_SHORTEST_SECRET = 16
+
+
+def security_flag(text: str, **settings: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Security", **settings)
+
+
+ClusterSecretFile = Annotated[
+    Path | None, security_flag(f"Cluster secrets, one to a line. Or set {SECRET_VARIABLE}.")
+]
+Certfile = Annotated[Path | None, security_flag("This side's TLS certificate chain.")]
+Keyfile = Annotated[Path | None, security_flag("The certificate's private key.")]
+CaCerts = Annotated[Path | None, security_flag("Authorities that the other side's must come from.")]
+PeerName = Annotated[
+    str | None,
+    security_flag("The name in a dialled server's certificate.", show_default="its address"),
+]
+
+
+def api_keys(given: list[str] | None, file: Path | None) -> Keyring:
+    return Keyring("API key", _split("--api-key", "KVFERRY_API_KEY", given), file)
+
+
+def cluster_secrets(file: Path | None) -> Keyring:
+    given = _split(SECRET_VARIABLE, SECRET_VARIABLE, None)
+    return Keyring("cluster secret", given, file, _SHORTEST_SECRET)
+
+
+def _split(name: str, variable: str, given: list[str] | None) -> list[str]:
+    if not given and os.environ.get(variable):
+        given = [os.environ[variable]]
+    values = [value for text in given or () for value in text.replace(",", " ").split()]
+    if given and not values:  # As from an unset shell variable, which must not leave a door open.
+        raise StartupError(f"{name} is empty")
+    return values
+
+
+@dataclass(frozen=True)
+class SecurityFlags:
+    api_key: Annotated[
+        list[str] | None, security_flag("A key for clients; may be repeated. `ps` shows a flag.")
+    ] = field(default=None, repr=False)
+    api_key_file: Annotated[Path | None, security_flag("Keys for clients, one to a line.")] = None
+    cluster_secret_file: ClusterSecretFile = None
+    allow_unauthenticated: Annotated[
+        bool, security_flag("Listen beyond loopback without a secret, as inside a service mesh.")
+    ] = False
+    ssl_certfile: Certfile = None
+    ssl_keyfile: Keyfile = None
+    ssl_ca_certs: CaCerts = None
+    ssl_cert_reqs: Annotated[int, security_flag("2 demands a client certificate, and 0 none.")] = 0
+    ssl_peer_name: PeerName = None
+
+    def for_worker(self, host: str) -> Security:
+        security = self._load(dials_tls=bool(self.ssl_certfile or self.ssl_ca_certs))
+        if not security.cluster_secrets:
+            self._check_loopback(host, f"set {SECRET_VARIABLE} or --cluster-secret-file")
+        return security
+
+    def for_coordinator(self, host: str) -> Security:
+        security = self._load(dials_tls=bool(self.ssl_ca_certs))
+        if not (security.cluster_secrets or security.api_keys):
+            self._check_loopback(host, f"set --api-key or {SECRET_VARIABLE}")
+        return security
+
+    def for_local_fleet(self, host: str) -> Security:
+        """Also sets the environment that its workers inherit. They are on loopback, without TLS."""
+        keys = api_keys(self.api_key, self.api_key_file)
+        if not keys:
+            self._check_loopback(host, "set --api-key")
+        elif not cluster_secrets(self.cluster_secret_file):
+            # Or the workers' own ports would be a way around the key.
+            os.environ[SECRET_VARIABLE] = secrets.token_urlsafe(32)
+        for name in vars(self):
+            if name.startswith(("ssl_", "allow_")):
+                os.environ.pop(f"KVFERRY_{name.upper()}", None)
+        inherited = {
+            "KVFERRY_API_KEY": ",".join(self.api_key or ()),
+            "KVFERRY_API_KEY_FILE": self.api_key_file,
+            "KVFERRY_CLUSTER_SECRET_FILE": self.cluster_secret_file,
+        }
+        os.environ.update({name: str(value) for name, value in inherited.items() if value})
+        return replace(self._load(dials_tls=False), trusts_network=False)
+
+    def _load(self, *, dials_tls: bool) -> Security:
+
+        if self.ssl_cert_reqs not in (0, 2):
+            raise StartupError(f"--ssl-cert-reqs must be 0 or 2, not {self.ssl_cert_reqs}")
+        files = (self.ssl_certfile, self.ssl_keyfile, self.ssl_ca_certs)
+        tls = Tls(*files, mutual=bool(self.ssl_cert_reqs), peer_name=self.ssl_peer_name)
+        shared = cluster_secrets(self.cluster_secret_file)
+        return Security(
+            api_keys(self.api_key, self.api_key_file),
+            shared,
+            tls if tls.certfile else None,
+            Dialer(shared, tls if dials_tls else None),
+            self.allow_unauthenticated,
+        )
+
+    def _check_loopback(self, host: str, remedy: str) -> None:
+        if not (self.allow_unauthenticated or _is_loopback(host)):
+            raise StartupError(
+                f"--host {host} would be open to anyone who can reach it: "
+                f"{remedy}, or pass --allow-unauthenticated"
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        records = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError):
+        return True  # Binding it fails next, with a better message.
+    return all(ipaddress.ip_address(record[4][0]).is_loopback for record in records)

@@ -1,0 +1,81 @@
+"""Secret values, several of which can be valid at once so that they rotate without downtime."""
+
+import hmac
+import logging
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from kvferry_common.errors import StartupError
+
+logger = logging.getLogger("kvferry.security")
+
+_REREAD_INTERVAL_S = 1.0
+_MAX_FILE_BYTES = 1 << 20
+
+
+class Keyring:
+    """The first value is the one to present, and all are accepted. No message shows one."""
+
+    def __init__(
+        self,
+        name: str = "key",
+        given: Iterable[str] = (),
+        file: Path | None = None,
+        shortest: int = 1,
+    ) -> None:
+        """`name` is what messages call a value. Raises StartupError."""
+        self._name, self._file, self._shortest = name, file, shortest
+        self._given = self._checked(given, "as given")
+        self._values = self._read()
+        self._read_at = time.monotonic()
+        self._problem = ""
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        if self._file and time.monotonic() - self._read_at > _REREAD_INTERVAL_S:
+            self._read_at = time.monotonic()
+            try:
+                self._values, self._problem = self._read(), ""
+            except StartupError as error:
+                # A file that is being replaced must neither open the door nor lock everyone out.
+                if str(error) != self._problem:
+                    logger.warning("%s; keeping what it held before", error)
+                self._problem = str(error)
+        return self._values
+
+    def accepts(self, candidate: str) -> bool:
+        offered = candidate.encode(errors="replace")
+        return any(hmac.compare_digest(offered, each.encode()) for each in self.values)
+
+    def _read(self) -> tuple[str, ...]:
+        if self._file is None:
+            return self._given
+        try:
+            with self._file.open("rb") as file:
+                content = file.read(_MAX_FILE_BYTES + 1)
+        except OSError as error:
+            reason = f"cannot read the {self._name} file {self._file}: {error.strerror}"
+            raise StartupError(reason) from None
+        if len(content) > _MAX_FILE_BYTES:
+            raise StartupError(f"the {self._name} file {self._file} is over 1 MiB")
+        # PowerShell's redirection writes UTF-16.
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        lines = map(str.strip, content.decode(encoding, errors="replace").splitlines())
+        values = [line for line in lines if line and not line.startswith("#")]
+        if not values:
+            raise StartupError(f"{self._file} holds no {self._name}")
+        return self._checked(values, f"in {self._file}") + self._given
+
+    def _checked(self, values: Iterable[str], where: str) -> tuple[str, ...]:
+        values = tuple(values)
+        for number, value in enumerate(values, 1):
+            which = f"{self._name} number {number} {where}"
+            if len(value) < self._shortest:
+                raise StartupError(f"{which} is too short: it needs {self._shortest} characters")
+            if not all("!" <= character <= "~" for character in value):
+                raise StartupError(f"{which} must be printable ASCII without spaces")
+        return values

@@ -1,0 +1,77 @@
+"""Checks each call's key before anything reads its body. What is not listed here is locked."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kvferry_common.errors import UnauthenticatedError
+from kvferry_common.security import Door, Security
+from kvferry_common.telemetry import meter
+
+_OPEN_PATHS = ("/health", "/live", "/metrics", "/ui", "/ui/")
+_OPEN_FOLDER = "/ui/static/"
+"""The live page holds no data, and has to load before it can ask for a key."""
+
+_GRPC_DOORS = {
+    "/grpc.health.v1.Health/": None,
+    "/grpc.reflection.": Door.PUBLIC,
+    "/kvferry.v1.GenerationService/": Door.PUBLIC,
+    "/kvferry.v1.AdminService/Status": Door.STATUS,
+}
+
+_refusals = meter.create_counter(
+    "kvferry.auth.refusals", description="Calls refused for a missing or wrong key or secret"
+)
+
+
+class HttpGuard:
+    def __init__(self, app: ASGIApp, security: Security) -> None:
+        self._app, self._security = app, security
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, path = self._app, scope["path"]
+        if path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDER):
+            try:
+                self._security.check(Door.PUBLIC, Headers(scope=scope).get("authorization", ""))
+            except UnauthenticatedError as error:
+                _refusals.add(1, {"protocol": "http"})
+                app = _refusal(error)
+        await app(scope, receive, send)
+
+
+def _refusal(error: UnauthenticatedError) -> JSONResponse:
+    details = {"type": "invalid_request_error", "param": None, "code": "invalid_api_key"}
+    body = {"error": {"message": str(error), **details}}
+    return JSONResponse(body, 401, {"www-authenticate": "Bearer"})
+
+
+class GrpcGuard(grpc.aio.ServerInterceptor):
+    def __init__(self, security: Security) -> None:
+        self._security = security
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        method = handler_call_details.method
+        doors = (door for start, door in _GRPC_DOORS.items() if method.startswith(start))
+        if door := next(doors, Door.CLUSTER):
+            metadata = dict(handler_call_details.invocation_metadata or ())
+            try:
+                self._security.check(door, str(metadata.get("authorization", "")))
+            except UnauthenticatedError as error:
+                _refusals.add(1, {"protocol": "grpc"})
+                return _refusing_handler(error)
+        return await continuation(handler_call_details)
+
+
+def _refusing_handler(error: UnauthenticatedError) -> Any:
+    async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        await context.abort(error.code, str(error))
+
+    return grpc.stream_stream_rpc_method_handler(refuse)  # On the wire, every call is a stream.
