@@ -39,3 +39,6 @@ class KvLayout:
 
     def pool_bytes(self, blocks: int) -> int:
         return blocks * self.block_bytes + _SLACK_BYTES
+
+    def blocks_in(self, pool_bytes: int) -> int:
+        return (pool_bytes - _SLACK_BYTES) // self.block_bytes

@@ -1,6 +1,5 @@
 """Runs an engine or a back end without a worker around it."""
 
-import functools
 from random import Random
 
 import numpy as np
@@ -8,11 +7,10 @@ import numpy as np
 from kvferry_common.model_files import ModelFiles
 from kvferry_common.tokens import SequenceRequest
 from kvferry_engine.backends.base import Chunk
-from kvferry_engine.backends.cpu import CpuBackend
+from kvferry_engine.backends.loader import WHOLE
+from kvferry_engine.backends.selection import choose_loader
 from kvferry_engine.engine import Engine
 from kvferry_engine.kv_layout import KvLayout
-from kvferry_engine.model.checkpoint import Checkpoint
-from kvferry_engine.model.config import read_config
 from kvferry_engine.options import EngineOptions
 from kvferry_engine.sequence import Sequence
 
@@ -58,20 +56,16 @@ def request(prompt, sampling, generated=()):
 class Model:
     """A back end and its pool. `blocks` is that memory, with a row of bytes for each block."""
 
-    def __init__(self, folder, backend="kernels", *, threads=1, dtype="float16"):
-        files = ModelFiles(folder)
-        self.config = config = read_config(files, files.context_length(None))
-        self.layout = KvLayout(config.layers, config.kv_heads, config.head_dim, BLOCK_SIZE, dtype)
+    def __init__(self, folder, backend="kernels", *, threads=1, shard=WHOLE, **options):
+        options = {"dtype": "float16", "tensor_parallel_size": shard.size, **options}
+        self.loader = choose_loader(ModelFiles(folder), EngineOptions(backend, **options))
+        self.shape = shape = self.loader.shape
+        heads = len(shard.kv_heads(shape.kv_heads))
+        self.layout = KvLayout(shape.layers, heads, shape.head_dim, BLOCK_SIZE, options["dtype"])
         memory = allocate(self.layout.pool_bytes(BLOCKS))
         self.blocks = np.frombuffer(memory, np.uint8, BLOCKS * self.layout.block_bytes)
         self.blocks = self.blocks.reshape(BLOCKS, -1)
-        load = CpuBackend
-        if backend == "torch":
-            # Imported late, to spare the processes that only run the kernels.
-            from kvferry_engine.backends.torch import TorchBackend
-
-            load = functools.partial(TorchBackend, device="cpu")
-        self.backend = load(Checkpoint(files, config), self.layout, memory, threads)
+        self.backend = self.loader.load(self.layout, memory, threads, shard)
 
     def step(self, *chunks):
         return self.backend.step(chunks).copy()

@@ -43,7 +43,7 @@ def test_a_prompt_may_come_in_any_chunks(model, expected, cuts):
 
 
 def test_a_mixed_batch_gives_a_row_to_each_chunk_that_needs_one_in_order(model, expected):
-    assert model.step(Chunk(TOKENS[:99], 0, TABLE, False)).shape == (0, model.config.vocab_size)
+    assert model.step(Chunk(TOKENS[:99], 0, TABLE, False)).shape == (0, model.shape.vocab_size)
     logits = model.step(
         Chunk(TOKENS[:20], 0, [50, 51], True),
         Chunk(random_tokens(30), 0, [52, 53], False),
@@ -79,7 +79,7 @@ def test_what_a_failed_transfer_left_in_the_pool_does_not_matter(model, expected
 
 def test_host_memory_has_the_documented_layout(model, reference):
     model.logits(TOKENS, TABLE)
-    config, full = model.config, len(TOKENS) // BLOCK_SIZE
+    config, full = model.shape, len(TOKENS) // BLOCK_SIZE
     pages = model.blocks[TABLE[:full]].view(np.float16)
     pages = pages.reshape(full, config.kv_heads, config.layers, 2, -1)
     for index, layer in enumerate(reference.past_key_values.layers):

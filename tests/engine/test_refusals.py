@@ -57,7 +57,7 @@ def edit_config(folder, changes):
         ({"vocab_size": 300}, r"has shape \(320, 64\)"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"model_type": "qwen3"}, "no tensor .*q_norm"),
-        ({"intermediate_size": 10**13}, "does not fit in memory"),
+        ({"intermediate_size": 10**13}, "gate_proj.weight has shape"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -3,10 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvferry_common.errors import StartupError
+
+if TYPE_CHECKING:
+    from kvferry_engine.backends.loader import Shard
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,12 @@ class Chunk(NamedTuple):
         return len(self.tokens) if self.scores else int(self.needs_logits)
 
 
+class DeviceMemory(NamedTuple):
+    address: int
+    size_bytes: int
+    device_index: int
+
+
 class Backend(ABC):
     """A model over a pool of KV blocks.
 
@@ -52,6 +63,12 @@ class Backend(ABC):
     """
 
     limits = Limits()
+    device_memory: DeviceMemory | None = None
+    """Its pool, if that is on a device and in the layout of `kv_layout`.
+
+    A transport may use it in place of host memory, with no `stage` or `adopt`: when a step
+    returns, the device has finished its writes.
+    """
 
     @abstractmethod
     def step(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
@@ -67,3 +84,11 @@ class Backend(ABC):
     @abstractmethod
     def stage(self, blocks: Sequence[int]) -> None:
         """Copies these blocks to host memory, between steps, for a transport to read."""
+
+    def second_stream(self, threads: int, shard: "Shard") -> "Backend":
+        """Another back end on the same weights and pool, which a second thread can step at once.
+
+        `shard` brings a process group of its own. Helper threads start with the first step, and
+        so take the affinity of the thread that makes it.
+        """
+        raise StartupError("--topology shared-device needs --backend kernels or torch")

@@ -1,13 +1,15 @@
 """The tuned CPU back end: our own kernels, one call for each step and thread."""
 
+import copy
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from kvferry_engine.backends.base import Backend, Chunk
+from kvferry_engine.backends.loader import Shard
 from kvferry_engine.backends.packing import pack_model, padded
-from kvferry_engine.kernels.attention import new_scratch
+from kvferry_engine.kernels.attention import Scratch, new_scratch
 from kvferry_engine.kernels.compiler import compile_entry_point
 from kvferry_engine.kernels.forward import ROW_GROUP, Activations, Batch, forward
 from kvferry_engine.kernels.storage import Floats, aligned_zeros, for_kernels
@@ -24,13 +26,8 @@ class CpuBackend(Backend):
         self._layout = layout
         self._model = pack_model(checkpoint)
         self._pool = for_kernels(np.frombuffer(memory, DTYPES[layout.dtype]))
-        self._activations = self._allocate(1, 1)
-
-        group = config.heads // config.kv_heads
-        self._segment_tokens = max(1, ROW_GROUP // group)
-        queries = self._segment_tokens * group
-        self._scratches = [new_scratch(queries, config.head_dim) for _ in range(threads)]
-        self._helpers = [ThreadPoolExecutor(1, "kernels") for _ in range(threads - 1)]
+        self._segment_tokens = max(1, ROW_GROUP // (config.heads // config.kv_heads))
+        self._form_team(threads)
 
         example = (self._model, self._pool, self._batch([Chunk([0], 0, [0], True)]))
         self._forward = compile_entry_point(
@@ -57,6 +54,23 @@ class CpuBackend(Backend):
 
     def stage(self, blocks: Sequence[int]) -> None:
         """The kernels work in host memory itself."""
+
+    def second_stream(self, threads: int, shard: Shard) -> Backend:
+        other = copy.copy(self)
+        other._form_team(threads)
+        return other
+
+    def _form_team(self, threads: int) -> None:
+        """Sets up all that a step writes to, but for the pool."""
+        config = self._config
+        queries = self._segment_tokens * (config.heads // config.kv_heads)
+        self._activations: Activations = self._allocate(1, 1)
+        self._scratches: list[Scratch] = [
+            new_scratch(queries, config.head_dim) for _ in range(threads)
+        ]
+        self._helpers: list[ThreadPoolExecutor] = [
+            ThreadPoolExecutor(1, "kernels") for _ in range(threads - 1)
+        ]
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         pages_per_block = self._layout.block_size // PAGE_TOKENS

@@ -1,9 +1,8 @@
-"""Loads our own code for the Llama family: the CPU kernels, or plain torch."""
+"""What the back ends that run our own code for the Llama family load alike."""
 
 from kvferry_common.errors import StartupError
 from kvferry_common.model_files import ModelFiles
 from kvferry_engine.backends.base import Backend
-from kvferry_engine.backends.cpu import CpuBackend
 from kvferry_engine.backends.loader import Loader, ModelShape, Shard
 from kvferry_engine.kv_layout import DTYPES, KvLayout
 from kvferry_engine.model.checkpoint import Checkpoint
@@ -15,8 +14,8 @@ _DEFAULT_POOL_BYTES = 1 << 30
 
 
 class LlamaLoader(Loader):
-    def __init__(self, files: ModelFiles, options: EngineOptions, backend: str) -> None:
-        self._options, self._backend = options, backend
+    def __init__(self, files: ModelFiles, options: EngineOptions) -> None:
+        self._options = options
         self._context = files.context_length(options.max_model_len)
         config = read_config(files, self._context)
         self._checkpoint = Checkpoint(files, config)
@@ -39,13 +38,20 @@ class LlamaLoader(Loader):
             )
         return asked
 
-    def load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
-        if self._backend == "kernels":
-            return CpuBackend(self._checkpoint, layout, memory, threads)
-        # Imported late: torch costs seconds and 200 MiB, which the kernels do not need.
-        from kvferry_engine.backends.torch import TorchBackend
 
-        return TorchBackend(self._checkpoint, layout, memory, threads, self._options.device)
+class KernelsLoader(LlamaLoader):
+    def __init__(self, files: ModelFiles, options: EngineOptions) -> None:
+        if options.device != "cpu":
+            raise StartupError(f"--backend kernels needs --device cpu, not {options.device!r}")
+        if options.tensor_parallel_size > 1:
+            raise StartupError("--backend kernels cannot be sharded: use --backend torch")
+        super().__init__(files, options)
+
+    def load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
+        # Imported late: the other back ends have no need of numba's kernels.
+        from kvferry_engine.backends.cpu import CpuBackend
+
+        return CpuBackend(self._checkpoint, layout, memory, threads)
 
 
 def _kv_dtype(options: EngineOptions, checkpoint: Checkpoint) -> str:

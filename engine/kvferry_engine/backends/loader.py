@@ -15,6 +15,10 @@ class Shard(NamedTuple):
     group: Any = None
     """The torch.distributed process group of the ranks, if there are several."""
 
+    def part(self, total: int) -> range:
+        """Its share of that many things. Shares differ by at most one."""
+        return range(self.rank * total // self.size, (self.rank + 1) * total // self.size)
+
     def kv_heads(self, total: int) -> range:
         """With fewer heads than ranks, consecutive ranks hold copies of one head."""
         first = self.rank * total // self.size

@@ -7,8 +7,9 @@ from kvferry_engine.kernels.matmul import STRIP, Matrix
 from kvferry_engine.kernels.panels import pack_panels
 from kvferry_engine.kernels.storage import Floats, aligned_zeros, for_kernels
 from kvferry_engine.kv_layout import DTYPES
-from kvferry_engine.model.checkpoint import Checkpoint, Linear, Tensor
+from kvferry_engine.model.checkpoint import Checkpoint, Linear
 from kvferry_engine.model.config import ModelConfig
+from kvferry_engine.model.tensor_files import Tensor
 
 _NO_MATRIX = Matrix(0, 0, 0, 0)
 

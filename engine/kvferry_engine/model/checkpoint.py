@@ -1,25 +1,12 @@
-"""Reads tensors from safetensors files, sharded or not."""
+"""The tensors of a Llama-family model, whole or as one rank's share."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ml_dtypes  # noqa: F401 (it teaches numpy, and so safetensors, bfloat16)
-import numpy as np
-import safetensors
-import xxhash
-from numpy.typing import NDArray
-
-from kvferry_common.errors import StartupError
 from kvferry_common.model_files import ModelFiles
 from kvferry_engine.model.config import ModelConfig
+from kvferry_engine.model.tensor_files import Tensor, TensorFiles
 
-_INDEX = "model.safetensors.index.json"
-_LFS_POINTER = b"version https://git-lfs"
-_DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-
-Tensor = NDArray[Any]
+_EMBEDDING, _HEAD, _FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
 
 class Linear(NamedTuple):
@@ -41,103 +28,102 @@ class Layer(NamedTuple):
     down: Linear
 
 
-class Checkpoint:
-    """A model's tensors, read one at a time so that loading needs little spare memory."""
+class Share(NamedTuple):
+    """What a rank holds of each dimension that tensor parallelism cuts."""
 
+    heads: range
+    kv_heads: range
+    intermediate: range
+    vocabulary: range
+
+
+class Checkpoint:
     def __init__(self, files: ModelFiles, config: ModelConfig) -> None:
         self.config = config
-        self._folder = files.folder
-        self._paths: dict[str, Path] = {}
-        self._digests: dict[str, str] = {}
-        matrix_dtypes = set()
-        for path in _shards(files):
-            with _open(path) as shard:
-                for name in shard.keys():  # noqa: SIM118 (it is no dict)
-                    self._paths[name] = path
-                    if len(shard.get_slice(name).get_shape()) == 2:
-                        matrix_dtypes.add(shard.get_slice(name).get_dtype())
-        if unknown := matrix_dtypes - _DTYPE_NAMES.keys():
-            raise StartupError(
-                f"weights of type {', '.join(sorted(unknown))} are not supported: "
-                f"they must be {', '.join(_DTYPE_NAMES)}"
-            )
-        self.dtype = _DTYPE_NAMES[matrix_dtypes.pop()] if len(matrix_dtypes) == 1 else "float32"
-        """The narrowest type that holds every matrix exactly."""
+        self.tensors = TensorFiles(files)
+        self.dtype = self.tensors.dtype
+        sizes = config.heads, config.kv_heads, config.intermediate, config.vocab_size
+        self._whole = Share(*map(range, sizes))
+        self._names: list[str] = []
+        """Of the tensors that the model uses. Files may hold others."""
+        self._expect(_EMBEDDING, config.vocab_size, config.hidden)
+        for index in range(config.layers):
+            self._expect_layer(f"model.layers.{index}")
+        self._expect(_FINAL_NORM, config.hidden)
+        if not config.tied_embeddings:
+            self._expect(_HEAD, config.vocab_size, config.hidden)
 
-    def embedding(self) -> Tensor:
-        return self._read("model.embed_tokens.weight", self.config.vocab_size, self.config.hidden)
+    def embedding(self, share: Share | None = None) -> Tensor:
+        return self._table(_EMBEDDING, share or self._whole)
 
-    def head(self) -> Tensor:
+    def head(self, share: Share | None = None) -> Tensor:
         """Only a model without tied embeddings has one."""
-        return self._read("lm_head.weight", self.config.vocab_size, self.config.hidden)
+        return self._table(_HEAD, share or self._whole)
 
     def final_norm(self) -> Tensor:
-        return self._read("model.norm.weight", self.config.hidden)
+        return self.tensors.read(_FINAL_NORM)
 
-    def layer(self, index: int) -> Layer:
-        config, prefix = self.config, f"model.layers.{index}"
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-
-        def linear(name: str, outputs: int, inputs: int) -> Linear:
+    def layer(self, index: int, share: Share | None = None) -> Layer:
+        prefix, read = f"model.layers.{index}", self.tensors.read
+        linears = {}
+        for name, (outputs, inputs) in self._linears(share or self._whole).items():
             bias = f"{prefix}.{name}.bias"
-            return Linear(
-                self._read(f"{prefix}.{name}.weight", outputs, inputs),
-                self._read(bias, outputs) if bias in self._paths else None,
-            )
+            # Where ranks split the inputs their results are summed, so only the first adds a bias.
+            has_bias = bias in self.tensors.names and inputs.start == 0
+            weight = read(f"{prefix}.{name}.weight", outputs, inputs)
+            linears[name] = Linear(weight, read(bias, outputs) if has_bias else None)
 
         def head_norm(name: str) -> Tensor | None:
-            if not config.normalizes_heads:
-                return None
-            return self._read(f"{prefix}.self_attn.{name}.weight", config.head_dim)
+            wanted = self.config.normalizes_heads
+            return read(f"{prefix}.self_attn.{name}.weight") if wanted else None
 
         return Layer(
-            attention_norm=self._read(f"{prefix}.input_layernorm.weight", config.hidden),
-            query=linear("self_attn.q_proj", queries, config.hidden),
-            key=linear("self_attn.k_proj", keys, config.hidden),
-            value=linear("self_attn.v_proj", keys, config.hidden),
+            attention_norm=read(f"{prefix}.input_layernorm.weight"),
+            query=linears["self_attn.q_proj"],
+            key=linears["self_attn.k_proj"],
+            value=linears["self_attn.v_proj"],
             query_norm=head_norm("q_norm"),
             key_norm=head_norm("k_norm"),
-            output=linear("self_attn.o_proj", config.hidden, queries),
-            mlp_norm=self._read(f"{prefix}.post_attention_layernorm.weight", config.hidden),
-            gate=linear("mlp.gate_proj", config.intermediate, config.hidden),
-            up=linear("mlp.up_proj", config.intermediate, config.hidden),
-            down=linear("mlp.down_proj", config.hidden, config.intermediate),
+            output=linears["self_attn.o_proj"],
+            mlp_norm=read(f"{prefix}.post_attention_layernorm.weight"),
+            gate=linears["mlp.gate_proj"],
+            up=linears["mlp.up_proj"],
+            down=linears["mlp.down_proj"],
         )
 
     def digest(self) -> str:
-        """Of the configuration and every tensor read so far, however the files are sharded."""
-        return xxhash.xxh3_64_hexdigest(repr((self.config, sorted(self._digests.items()))).encode())
+        """Of the configuration and the whole model, whatever has been read of it."""
+        return self.tensors.digest(self.config, self._names)
 
-    def _read(self, name: str, *shape: int) -> Tensor:
-        if name not in self._paths:
-            raise StartupError(f"the weights in {self._folder} have no tensor {name}")
-        # Opened for each tensor, since an open file keeps all that was read of it resident.
-        with _open(self._paths[name]) as shard:
-            if (dtype := shard.get_slice(name).get_dtype()) not in _DTYPE_NAMES:
-                raise StartupError(f"{name} has type {dtype}, which is not supported")
-            tensor: Tensor = shard.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(f"{name} has shape {tensor.shape}, but config.json implies {shape}")
-        self._digests[name] = xxhash.xxh3_64_hexdigest(tensor.view(np.uint8).data)
-        return tensor
+    def _table(self, name: str, share: Share) -> Tensor:
+        return self.tensors.read(name, share.vocabulary, range(self.config.hidden))
 
+    def _linears(self, share: Share) -> dict[str, tuple[range, range]]:
+        """The outputs and inputs of each of a layer's matrices."""
+        hidden, size = range(self.config.hidden), self.config.head_dim
+        queries, keys = (
+            range(r.start * size, r.stop * size) for r in (share.heads, share.kv_heads)
+        )
+        return {
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "mlp.gate_proj": (share.intermediate, hidden),
+            "mlp.up_proj": (share.intermediate, hidden),
+            "mlp.down_proj": (hidden, share.intermediate),
+        }
 
-def _shards(files: ModelFiles) -> list[Path]:
-    if (files.folder / "model.safetensors").exists() or not (files.folder / _INDEX).exists():
-        return [files.require("model.safetensors")]
-    weight_map = files.read_json(_INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise StartupError(f"{files.folder / _INDEX} has no weight_map")
-    return [files.require(name) for name in sorted(set(map(str, weight_map.values())))]
+    def _expect_layer(self, prefix: str) -> None:
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            self._expect(f"{prefix}.{name}.weight", self.config.hidden)
+        for name in ("q_norm", "k_norm") if self.config.normalizes_heads else ():
+            self._expect(f"{prefix}.self_attn.{name}.weight", self.config.head_dim)
+        for name, (outputs, inputs) in self._linears(self._whole).items():
+            self._expect(f"{prefix}.{name}.weight", len(outputs), len(inputs))
+            if (bias := f"{prefix}.{name}.bias") in self.tensors.names:
+                self._expect(bias, len(outputs))
 
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise StartupError(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
-        with safetensors.safe_open(path, framework="numpy") as shard:
-            yield shard
-    except (OSError, safetensors.SafetensorError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
+    def _expect(self, name: str, *shape: int) -> None:
+        self.tensors.check(name, shape)
+        self._names.append(name)

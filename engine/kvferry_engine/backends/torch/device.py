@@ -1,0 +1,54 @@
+"""A torch device, and what differs between kinds of them."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvferry_common.errors import StartupError
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        """Raises StartupError, which says what to install if that is the cause."""
+        try:
+            self.where = torch.zeros(1, device=name).device
+            self.module: Any = torch.get_device_module(self.where)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise StartupError(f"--device {name} cannot be used: {reason}") from error
+        self.is_host = name == "cpu"
+        """`cpu:0` is not: it runs as an accelerator would, for where there is none to try."""
+
+    def compute_dtype(self, kv_dtype: str) -> torch.dtype:
+        # On most CPUs torch multiplies 16-bit floats several times more slowly than fp32.
+        return torch.float32 if self.is_host else getattr(torch, kv_dtype)
+
+    def upload(self, array: NDArray[Any], dtype: torch.dtype | None = None) -> torch.Tensor:
+        if array.dtype.name == "bfloat16":  # torch does not know numpy's.
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        return tensor.to(self.where, dtype)
+
+
+class Stream:
+    """A queue of work that a device runs beside its others. A CPU does the work at once."""
+
+    def __init__(self, device: Device) -> None:
+        self._module = device.module
+        self._stream = None
+        if device.where.type != "cpu":
+            # What has been queued so far, such as weights, must not be overtaken.
+            self._module.synchronize(device.where)
+            self._stream = self._module.Stream(device.where)
+
+    def current(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = self._module.stream(self._stream)
+        return context
+
+    def finish(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
