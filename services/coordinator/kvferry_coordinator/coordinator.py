@@ -1,11 +1,12 @@
 """The token source that a fleet of workers makes."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator
 
 from kvferry.v1 import admin_pb2
 from kvferry_common.dialer import Dialer
-from kvferry_common.errors import UnavailableError
+from kvferry_common.errors import RequestError, UnavailableError
 from kvferry_common.fleet import State
 from kvferry_common.tokens import SequenceRequest, TokenBatch
 from kvferry_coordinator.fleet import Fleet
@@ -13,6 +14,9 @@ from kvferry_coordinator.member import Member
 from kvferry_coordinator.relay import Relay
 from kvferry_coordinator.settings import CoordinatorSettings
 from kvferry_coordinator.token_log import TokenLog
+from kvferry_coordinator.ui.recorder import Recorder
+
+logger = logging.getLogger("kvferry.coordinator")
 
 
 class Coordinator:
@@ -22,6 +26,7 @@ class Coordinator:
         self, tokenizer_digest: str, settings: CoordinatorSettings, dialer: Dialer
     ) -> None:
         self.fleet = Fleet(tokenizer_digest, settings, dialer)
+        self.recorder = Recorder()
         self.awaited_workers = 1
         """It is not ready until this many have been ready at once."""
         self._max_retries = settings.max_retries
@@ -29,7 +34,7 @@ class Coordinator:
 
     @property
     def ready(self) -> bool:
-        if len(self._ready_members()) < self.awaited_workers:
+        if len(self._ready_or_suspect()) < self.awaited_workers:
             return False
         self.awaited_workers = 1
         return True
@@ -39,7 +44,7 @@ class Coordinator:
         """The least of the workers' limits, so that a sequence can fail over to any of them."""
         if not self.ready:
             raise UnavailableError("no worker is ready")
-        return min(each.description.max_sequence_tokens for each in self._ready_members())
+        return min(each.description.max_sequence_tokens for each in self._ready_or_suspect())
 
     def status(self) -> admin_pb2.StatusResponse:
         return self.fleet.status()
@@ -49,7 +54,7 @@ class Coordinator:
     ) -> AsyncGenerator[TokenBatch, None]:
         log = TokenLog(request)
         # A task of its own, so that a slow reader cannot hold up a handoff or a drain.
-        relay = asyncio.create_task(Relay(self.fleet, log, deadline, self._max_retries).run())
+        relay = asyncio.create_task(self._relay(request.request_id, log, deadline))
         self._relays.add(relay)
         relay.add_done_callback(self._relays.discard)
         try:
@@ -59,5 +64,22 @@ class Coordinator:
             if not log.finished:
                 relay.cancel()
 
-    def _ready_members(self) -> list[Member]:
+    async def _relay(self, request_id: str, log: TokenLog, deadline: float | None) -> None:
+        """The outcome, good or bad, goes to the log's reader."""
+        recording, outcome = self.recorder.begin(request_id, log), "closed"
+        try:
+            await Relay(self.fleet, log, recording, deadline, self._max_retries).run()
+            outcome = "ok"
+        except RequestError as error:
+            outcome = error.code.name.lower()
+            log.unread.fail(error)
+        except Exception:
+            outcome = "internal"
+            logger.exception("relaying failed")
+            log.unread.fail(RequestError("internal error; the coordinator's log says why"))
+        finally:
+            self.recorder.end(recording, outcome)
+
+    def _ready_or_suspect(self) -> list[Member]:
+        """A worker is suspect only until its next report, which must not make /health flap."""
         return [each for each in self.fleet.members if each.status.state == State.READY]

@@ -13,6 +13,9 @@ from kvferry_coordinator.calls import Call, CallEndedError, DecodeCall
 from kvferry_coordinator.fleet import Fleet
 from kvferry_coordinator.member import Member
 from kvferry_coordinator.token_log import TokenLog
+from kvferry_coordinator.ui.history import Purpose
+from kvferry_coordinator.ui.recording import Recording
+from kvferry_coordinator.ui.timeline import Stage
 from kvferry_coordinator.views import Placement
 
 logger = logging.getLogger("kvferry.coordinator")
@@ -34,16 +37,20 @@ class Decoding:
         self,
         fleet: Fleet,
         log: TokenLog,
+        recording: Recording,
         deadline: float | None,
         call: DecodeCall,
         lender: Call[Any] | None,
     ) -> None:
         self._fleet = fleet
         self._log = log
+        self._recording = recording
         self._deadline = deadline
         self._call = call
         self._lender = lender
         """The call that holds the lease from which `_call` is fetching."""
+        self._streaming = False
+        """Whether `_call` has sent a token."""
         self._successor: DecodeCall | None = None
         self._successor_has = 0
         self._moving: asyncio.Task[None] | None = None
@@ -60,7 +67,8 @@ class Decoding:
                 match response.WhichOneof("event"):
                     case "tokens":
                         self._log.record(response.tokens, self._call.member)
-                        self._call.placement.prefill_tokens = 0
+                        if not self._streaming:
+                            self._start_streaming()
                     case "fetch_ended":
                         self._release_lender(response.fetch_ended)
                     case "offered":
@@ -88,6 +96,12 @@ class Decoding:
     def reroute(self) -> None:
         self._call.abort(CallEndedError("its prompt is handed back to a prefill worker"))
 
+    def _start_streaming(self) -> None:
+        self._streaming = True
+        self._call.placement.prefill_tokens = 0
+        self._recording.note_token()
+        self._recording.enter(Stage.DECODE, self._call.member)
+
     async def _copy(self, successor: DecodeCall) -> None:
         source = self._call
         await source.send(decode_pb2.DecodeRequest(offer=decode_pb2.Offer()))
@@ -99,6 +113,7 @@ class Decoding:
                 await successor.start(start)
                 ended = (await successor.read()).fetch_ended
             self._fleet.note_fetch(source.member, successor.member, ended)
+            self._recording.note_fetch(Purpose.MIGRATION, source.member, successor.member, ended)
             if ended.outcome != sequence_pb2.FETCH_OUTCOME_FETCHED:
                 raise CallEndedError("its KV could not be fetched")
             await self._await_wave()
@@ -123,6 +138,8 @@ class Decoding:
     async def _switch(self, ticket: bytes) -> None:
         assert self._successor, "a worker yields only when asked"
         self._lender, self._call, self._successor = self._call, self._successor, None
+        self._streaming = False
+        self._recording.enter(Stage.MIGRATION, self._call.member)
         self._fleet.decoding[self._call.placement] = self._fleet.decoding.pop(
             self._lender.placement
         )
@@ -134,11 +151,19 @@ class Decoding:
     def _release_lender(self, ended: sequence_pb2.FetchEnded) -> None:
         if lender := self._lender:
             self._fleet.note_fetch(lender.member, self._call.member, ended)
+            self._record_fetch(lender, ended)
             lender.close()
             self._lender = None
             self._call.placement.movable_from = 0
             if lender.placement.leaving:  # Another sequence may be waiting for its turn to move.
                 self._fleet.rebalance()
+
+    def _record_fetch(self, lender: Call[Any], ended: sequence_pb2.FetchEnded) -> None:
+        fetched = ended.outcome == sequence_pb2.FETCH_OUTCOME_FETCHED
+        purpose = Purpose.MIGRATION if lender.placement.leaving else Purpose.HANDOFF
+        if purpose is Purpose.HANDOFF or not fetched:  # A move's first round has been counted.
+            self._recording.note_fetch(purpose, lender.member, self._call.member, ended)
+        self._recording.enter(Stage.DECODE if fetched else Stage.RECOMPUTE, self._call.member)
 
     def _stop_moving(self) -> None:
         if self._moving:

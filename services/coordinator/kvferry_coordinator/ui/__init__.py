@@ -1,0 +1,1 @@
+"""The live page at /ui, and the record of recent requests that it shows."""

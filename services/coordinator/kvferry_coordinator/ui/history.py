@@ -1,0 +1,79 @@
+"""The last few minutes in figures: latencies, tokens and transfers, one interval at a time."""
+
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+INTERVAL_S = 2.0
+HISTORY_S = 300.0
+TRANSFERS_S = 30.0
+
+
+class Purpose(StrEnum):
+    HANDOFF = "handoff"
+    CACHE = "cache"
+    MIGRATION = "migration"
+
+
+class Transfer(NamedTuple):
+    source: str
+    reader: str
+    purpose: Purpose
+    failed: bool
+
+
+class Spread(NamedTuple):
+    median_s: float
+    p95_s: float
+
+
+class Point(NamedTuple):
+    ended: float
+    first_token: Spread | None
+    token_gap: Spread | None
+    tokens_per_s: float
+
+
+@dataclass
+class Interval:
+    started: float = field(default_factory=time.monotonic)
+    first_token_s: list[float] = field(default_factory=list)
+    token_gap_s: list[float] = field(default_factory=list)
+    tokens: int = 0
+    transfers: Counter[Transfer] = field(default_factory=Counter)
+
+
+class History:
+    """Idle time has no intervals, so what is kept may be older than what is asked for."""
+
+    def __init__(self) -> None:
+        self.current = Interval()
+        self._points: deque[Point] = deque(maxlen=round(HISTORY_S / INTERVAL_S))
+        self._transfers: deque[tuple[float, Counter[Transfer]]] = deque(
+            maxlen=round(TRANSFERS_S / INTERVAL_S)
+        )
+
+    def close_interval(self, now: float) -> None:
+        interval = self.current
+        spreads = _spread(interval.first_token_s), _spread(interval.token_gap_s)
+        self._points.append(Point(now, *spreads, interval.tokens / (now - interval.started)))
+        self._transfers.append((now, interval.transfers))
+
+    def points(self, now: float) -> list[Point]:
+        return [point for point in self._points if now - point.ended < HISTORY_S]
+
+    def transfers(self, now: float) -> Counter[Transfer]:
+        total: Counter[Transfer] = Counter()
+        for ended, counts in self._transfers:
+            if now - ended < TRANSFERS_S:
+                total.update(counts)
+        return total
+
+
+def _spread(samples: list[float]) -> Spread | None:
+    if not samples:
+        return None
+    samples.sort()
+    return Spread(samples[len(samples) // 2], samples[len(samples) * 95 // 100])

@@ -1,0 +1,71 @@
+"""Where one sequence spent its time, as the coordinator saw it. It holds no text and no tokens."""
+
+import time
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+MAX_PHASES = 64
+"""A sequence that is routed again and again keeps its first phases, and one for the rest."""
+
+
+class Stage(StrEnum):
+    QUEUE = "queue"
+    PREFILL = "prefill"
+    FETCH = "fetch"
+    DECODE = "decode"
+    MIGRATION = "migration"
+    FAILOVER = "failover"
+    RECOMPUTE = "recompute"
+
+
+_DISTURBANCES = {Stage.MIGRATION, Stage.FAILOVER, Stage.RECOMPUTE}
+
+
+class Phase(NamedTuple):
+    """It lasts until the next one starts."""
+
+    stage: Stage
+    worker: str
+    start_s: float
+
+
+@dataclass(eq=False, slots=True)
+class Timeline:
+    """Times are in seconds since `started`, which is on `time.monotonic`'s clock."""
+
+    request_id: str
+    trace_id: str
+    prompt_tokens: int
+    started: float = field(default_factory=time.monotonic)
+    phases: list[Phase] = field(default_factory=lambda: [Phase(Stage.QUEUE, "", 0.0)])
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    first_token_s: float | None = None
+    ended_s: float | None = None
+    outcome: str = "running"
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self.started if self.ended_s is None else self.ended_s
+
+    @property
+    def wait_s(self) -> float:
+        """For the first token, whether or not it has come."""
+        return self.elapsed_s if self.first_token_s is None else self.first_token_s
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome not in ("running", "ok", "closed")
+
+    @property
+    def disturbed(self) -> bool:
+        return self.failed or any(phase.stage in _DISTURBANCES for phase in self.phases)
+
+    def enter(self, stage: Stage, worker: str) -> None:
+        last = self.phases[-1]
+        continues = last.stage is stage and (stage is Stage.QUEUE or last.worker == worker)
+        if continues or len(self.phases) == MAX_PHASES:
+            self.phases[-1] = Phase(stage, worker, last.start_s)
+        else:
+            self.phases.append(Phase(stage, worker, self.elapsed_s))
