@@ -49,6 +49,7 @@ def serve(parent: Connection) -> None:
     """Offers one pool over the transports and over raw TCP, until the reader hangs up."""
     transports = Transports("auto", POOL_BYTES, TransportSettings())
     fill(transports.memory)
+    transports.lend(0, [range(POOL_BYTES)])
     with contextlib.closing(transports), socket.create_server(("127.0.0.1", 0)) as listener:
         parent.send((transports.endpoints, listener.getsockname()))
         reader, _ = listener.accept()

@@ -1,37 +1,34 @@
 import itertools
 import socket
-import sys
 
 import pytest
 
-from kvferry_transport.base import TransportSettings
+from tests.support.fabrics import KINDS
 from tests.transport.peer import Peer, start_transport
 
 _seeds = itertools.count()
 
 
-@pytest.fixture(scope="module", params=["zmq", "shm"])
-def name(request):
+@pytest.fixture(scope="module", params=KINDS)
+def kind(request):
     """The transport under test. A module that is about one transport overrides this."""
-    if request.param == "shm" and sys.platform != "linux":
-        pytest.skip("shm needs Linux")
-    return request.param
+    return request.param.require()
 
 
 @pytest.fixture(scope="module")
-def peer(name):
+def peer(kind):
     """Shared by a module's tests, which must leave it running."""
-    started = Peer(name, next(_seeds))
+    started = Peer(kind, next(_seeds))
     yield started
     started.kill()
 
 
 @pytest.fixture
-def start_peer(name):
+def start_peer(kind):
     peers = []
 
     def start(**options):
-        peers.append(Peer(name, next(_seeds), **options))
+        peers.append(Peer(kind, next(_seeds), **options))
         return peers[-1]
 
     yield start
@@ -40,8 +37,8 @@ def start_peer(name):
 
 
 @pytest.fixture
-def local(name):
-    transport, regions = start_transport(name, TransportSettings())
+def local(kind):
+    transport, regions = start_transport(kind)
     yield transport, regions
     transport.close()
 

@@ -1,5 +1,6 @@
 """A transport in a process of its own, serving memory whose content the tests know."""
 
+import json
 import os
 import signal
 import subprocess
@@ -18,18 +19,26 @@ def content(seed: int, region: int = 0) -> bytes:
     return Random(f"{seed}/{region}").randbytes(REGION_SIZES[region])
 
 
-def start_transport(name: str, settings: TransportSettings) -> tuple[Transport, list[Region]]:
-    kind = entry_points(group="kvferry.transports")[name].load()
-    regions = [Region(size, shareable=kind.shares_memory) for size in REGION_SIZES]
-    return kind(regions, settings), regions
+def start_transport(kind: Sequence, port: int = 0) -> tuple[Transport, list[Region]]:
+    """Takes a `Kind`, and lends all of the regions."""
+    name, nixl_backend, encrypt = kind
+    start = entry_points(group="kvferry.transports")[name].load()
+    regions = [Region(size, shareable=start.shares_memory) for size in REGION_SIZES]
+    settings = TransportSettings(port=port, nixl_backend=nixl_backend, encrypt=encrypt)
+    transport = start(regions, settings)
+    for index, size in enumerate(REGION_SIZES):
+        transport.lend(index, [range(size)])
+    return transport, regions
 
 
 class Peer:
-    def __init__(self, name: str, seed: int, port: int = 0, prefix: Sequence[str] = ()) -> None:
+    def __init__(
+        self, kind: Sequence, seed: int, port: int = 0, prefix: Sequence[str] = ()
+    ) -> None:
         """`prefix` is a command that ends by executing its arguments, as unshare does."""
         self.seed = seed
         self._process = subprocess.Popen(
-            [*prefix, sys.executable, __file__, name, str(seed), str(port)],
+            [*prefix, sys.executable, __file__, json.dumps([kind, seed, port])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -50,8 +59,8 @@ class Peer:
             self._process.kill()
 
 
-def _serve(name: str, seed: int, port: int) -> None:
-    transport, regions = start_transport(name, TransportSettings(port=port))
+def _serve(kind: Sequence, seed: int, port: int) -> None:
+    transport, regions = start_transport(kind, port)
     for index, region in enumerate(regions):
         region.view[:] = content(seed, index)
     print(transport.endpoint.hex(), flush=True)
@@ -60,4 +69,4 @@ def _serve(name: str, seed: int, port: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    _serve(*json.loads(sys.argv[1]))

@@ -8,7 +8,7 @@ from random import Random
 import psutil
 import pytest
 
-from kvferry_transport.base import Span, TransportError, TransportSettings
+from kvferry_transport.base import Span, TransportError, UnquietError
 from tests.transport.peer import REGION_SIZES, content, start_transport
 from tests.transport.waiting import PATIENCE_S, eventually
 
@@ -52,8 +52,8 @@ def test_one_read_may_cover_several_regions(local, peer):
     assert regions[0].view[0] == content(peer.seed)[-1]
 
 
-def test_a_read_sees_what_the_peer_wrote_since_the_last(name, transport, memory):
-    source, regions = start_transport(name, TransportSettings())
+def test_a_read_sees_what_the_peer_wrote_since_the_last(kind, transport, memory):
+    source, regions = start_transport(kind)
     try:
         for word in (b"first", b"later"):
             regions[0].view[:5] = word
@@ -128,15 +128,21 @@ def test_a_death_fails_open_and_later_reads_without_a_timeout(transport, start_p
     read(transport, doomed.endpoint, EVERYTHING)
     doomed.freeze()
     open_reads = [transport.read(doomed.endpoint, EVERYTHING, NEVER_S) for _ in range(3)]
+    with pytest.raises(TransportError, match="nothing for"):  # By then, the others are under way.
+        read(transport, doomed.endpoint, EVERYTHING, timeout_s=0.05)
     doomed.kill()
 
     for future in open_reads:
-        assert isinstance(future.exception(PATIENCE_S), TransportError)
+        error = future.exception(PATIENCE_S)
+        assert isinstance(error, TransportError)
+        if isinstance(error, UnquietError):
+            error.quiet.result(PATIENCE_S)
     with pytest.raises(TransportError):
         read(transport, doomed.endpoint, EVERYTHING)
 
 
-def test_a_dead_peer_leaves_no_thread_or_descriptor_here(transport, start_peer):
+def test_a_dead_peer_leaves_no_thread_or_descriptor_here(transport, peer, start_peer):
+    read(transport, peer.endpoint, EVERYTHING)  # Libraries open some of their own on first use.
     doomed = start_peer()
     gc.collect()
     threads, descriptors = set(threading.enumerate()), psutil.Process().num_fds()
@@ -156,9 +162,13 @@ def test_a_read_that_timed_out_stays_quiet(transport, memory, start_peer, connec
     abandoned = transport.read(frozen.endpoint, EVERYTHING, 0.2)
     # This keeps the connection open, and is answered after whatever the first had asked for.
     patient = transport.read(frozen.endpoint, [Span(1, 0, 0, 4096)], NEVER_S)
-    with pytest.raises(TransportError, match=r"nothing for 0\.2 s"):
+    with pytest.raises(TransportError, match=r"nothing for 0\.2 s") as raised:
         abandoned.result(PATIENCE_S)
 
+    if isinstance(raised.value, UnquietError):
+        assert not raised.value.quiet.done()
+        frozen.thaw()
+        raised.value.quiet.result(PATIENCE_S)
     memory[:] = bytes(SIZE)
     frozen.thaw()
     patient.result(PATIENCE_S)
@@ -175,11 +185,17 @@ def test_a_peer_that_thaws_can_be_read_again(transport, memory, start_peer):
     assert bytes(memory) == content(frozen.seed)
 
 
-def test_a_frozen_peer_holds_up_neither_the_caller_nor_others(transport, memory, peer, start_peer):
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_frozen_peer_holds_up_neither_the_caller_nor_others(
+    transport, memory, peer, start_peer, connected
+):
     frozen = start_peer()
+    if connected:
+        read(transport, frozen.endpoint, [Span(1, 0, 0, 1)])
     frozen.freeze()
     assert transport.reaches(frozen.endpoint)
-    stuck = transport.read(frozen.endpoint, [Span(1, 0, 0, 1)], NEVER_S)
+    more_than_a_queue_holds = [Span(1, at, at, 1) for at in range(0, 4096, 2)]
+    stuck = transport.read(frozen.endpoint, more_than_a_queue_holds, NEVER_S)
 
     read(transport, peer.endpoint, EVERYTHING)
     assert bytes(memory) == content(peer.seed)
@@ -187,10 +203,10 @@ def test_a_frozen_peer_holds_up_neither_the_caller_nor_others(transport, memory,
     assert not stuck.done()
 
 
-def test_close_fails_open_and_later_reads_and_stops_serving(name, transport, start_peer):
+def test_close_fails_open_and_later_reads_and_stops_serving(kind, transport, start_peer):
     frozen = start_peer()
     frozen.freeze()
-    closing, _ = start_transport(name, TransportSettings())
+    closing, _ = start_transport(kind)
     stuck = closing.read(frozen.endpoint, EVERYTHING, NEVER_S)
     closing.close()
 

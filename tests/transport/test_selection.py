@@ -44,6 +44,7 @@ def plug_ins(tmp_path, monkeypatch):
 def ferry(source, reader):
     """Moves some bytes, and returns the name of the transport that took them."""
     source.memory[:5] = b"hello"
+    source.lend(0, [range(5)])
     route = reader.route(source.endpoints)
     route.transport.read(route.endpoint, [Span(0, 0, 10, 5)], PATIENCE_S).result()
     assert reader.memory[10:15] == b"hello"
@@ -80,7 +81,7 @@ def test_auto_takes_zmq_when_shm_does_not_reach(start):
 def test_without_memfd_auto_falls_back_and_says_why(start, monkeypatch, caplog):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     assert ferry(start("auto"), start("auto")) == "zmq"
-    assert "no memfd_create, which needs Linux; using zmq alone" in caplog.text
+    assert "no memfd_create, which needs Linux; using zmq in its place" in caplog.text
 
 
 def test_without_memfd_shm_is_refused(start, monkeypatch):

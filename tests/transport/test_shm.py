@@ -9,6 +9,7 @@ import pytest
 
 from kvferry_transport.base import Span
 from kvferry_transport.region import Region
+from tests.support.fabrics import Kind
 from tests.transport.peer import REGION_SIZES, content
 from tests.transport.waiting import PATIENCE_S, eventually
 
@@ -18,8 +19,8 @@ EVERYTHING = [Span(0, 0, 0, REGION_SIZES[0])]
 
 
 @pytest.fixture(scope="module")
-def name():
-    return "shm"
+def kind():
+    return Kind("shm")
 
 
 def segments_mapped_by(pid):

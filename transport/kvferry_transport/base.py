@@ -21,6 +21,13 @@ class UnquietError(TransportError):
         self.quiet = quiet
 
 
+def running_future() -> Future[None]:
+    """A future that cannot be cancelled."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
 @dataclass(frozen=True)
 class TransportSettings:
     host: str = "127.0.0.1"
@@ -33,6 +40,8 @@ class TransportSettings:
     nixl_memory: str = "host"
     """Or the type under which a device's memory is registered: DRAM or VRAM."""
     encrypt: bool = False
+    zmq_endpoint: bytes | None = None
+    """Set where the zmq transport has taken `port` already. It answers pings for any other."""
 
 
 class Span(NamedTuple):
@@ -53,6 +62,10 @@ class Transport(ABC):
 
     shares_memory: ClassVar[bool] = False
     """Whether the regions must be created as shareable."""
+    serves_devices: ClassVar[bool] = False
+    """Whether it also takes DeviceRegions."""
+    confidential: ClassVar[bool] = False
+    """Whether, with `encrypt` set, no plaintext of its own crosses a network."""
     failure: str | None = None
     """Why it has been abandoned for good."""
 
@@ -68,6 +81,10 @@ class Transport(ABC):
     @abstractmethod
     def reaches(self, endpoint: bytes) -> bool:
         """Whether this kind of transport can work between here and there."""
+
+    def mismatch(self, endpoint: bytes) -> str | None:
+        """Names the setting, if there is one, that keeps this from reaching the endpoint."""
+        return None
 
     @abstractmethod
     def read(self, endpoint: bytes, spans: Sequence[Span], timeout_s: float) -> Future[None]:

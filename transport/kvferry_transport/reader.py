@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from kvferry_transport.base import Span, TransportError
+from kvferry_transport.base import Span, TransportError, running_future
 from kvferry_transport.doorbell import Doorbell
 from kvferry_transport.region import Region
 from kvferry_transport.spans import check_spans, merge_spans
@@ -70,8 +70,7 @@ class Reader:
         self._closed = False
 
     def read(self, endpoint: bytes, spans: Sequence[Span], timeout_s: float) -> Future[None]:
-        future: Future[None] = Future()
-        future.set_running_or_notify_cancel()  # A running future cannot be cancelled.
+        future = running_future()
         try:
             check_spans(spans, self._local_sizes)
             if merged := merge_spans(spans):

@@ -1,10 +1,12 @@
-"""Host memory that a transport can serve."""
+"""Memory that a transport can serve."""
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
 import weakref
+from typing import NamedTuple
 
 _F_SEAL_FUTURE_WRITE = 0x10  # The fcntl module has it only from Python 3.13.
 
@@ -31,6 +33,16 @@ class Region:
         with contextlib.suppress(AttributeError, OSError):  # Huge pages are Linux's, and optional.
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.view = memoryview(memory)
+        self.size_bytes = size_bytes
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+class DeviceRegion(NamedTuple):
+    """Memory that a back end owns, and keeps in place for as long as the transport lasts."""
+
+    address: int
+    size_bytes: int
+    device: int
 
 
 def _seal(fd: int) -> None:

@@ -14,6 +14,7 @@ from kvferry_transport.shm.server import Server
 
 class ShmTransport(Transport):
     shares_memory = True
+    confidential = True
 
     def __init__(self, regions: Sequence[Region], settings: TransportSettings) -> None:
         self._server = Server(regions)

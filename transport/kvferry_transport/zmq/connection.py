@@ -11,7 +11,7 @@ from zmq.utils.monitor import recv_monitor_message
 from kvferry_common.addresses import join_address
 from kvferry_transport.base import TransportError
 from kvferry_transport.doorbell import Doorbell
-from kvferry_transport.zmq.frames import MAX_REPLY_BYTES
+from kvferry_transport.zmq.frames import MAX_REPLY_BYTES, Endpoint
 from kvferry_transport.zmq.sockets import open_socket, resolve
 
 _EVENTS = zmq.EVENT_CONNECTED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
@@ -21,18 +21,24 @@ _NO_RETRY_MS = 3_600_000  # Turning retries off would also silence the event for
 class Connection:
     """Tries the host's addresses in turn. Only `wait` blocks."""
 
-    def __init__(self, context: zmq.SyncContext, host: str, port: int, doorbell: Doorbell) -> None:
-        self.name = join_address(host, port)
+    def __init__(self, context: zmq.SyncContext, peer: Endpoint, doorbell: Doorbell) -> None:
+        self.name = join_address(peer.host, peer.port)
         self.is_open = False
-        self._port = port
+        self._port = peer.port
         self._doorbell = doorbell
         self._url: str | None = None
         self._untried: Future[list[str]] = Future()
-        threading.Thread(target=self._look_up, args=[host], name="kv-resolve", daemon=True).start()
+        threading.Thread(
+            target=self._look_up, args=[peer.host], name="kv-resolve", daemon=True
+        ).start()
 
         self.socket = open_socket(context, zmq.DEALER, MAX_REPLY_BYTES)
         self.socket.reconnect_ivl = _NO_RETRY_MS
         try:
+            if peer.curve_key:
+                # The token says who may read, so a reader's own key need not be known.
+                self.socket.curve_publickey, self.socket.curve_secretkey = zmq.curve_keypair()
+                self.socket.curve_serverkey = peer.curve_key
             # The default address is made from a descriptor, which a later socket may reuse.
             self._monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://{uuid.uuid4()}")
         except zmq.ZMQError:

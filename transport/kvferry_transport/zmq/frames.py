@@ -2,6 +2,7 @@
 
 A request is one frame: the source's token, a serial number and a list of extents. Its reply is a
 header frame with that serial number and a status, then, if all is well, a frame for each extent.
+A request without extents is a ping.
 """
 
 import enum
@@ -13,6 +14,8 @@ MAX_EXTENTS = 64
 MAX_REPLY_BYTES = 4 << 20
 
 _MAGIC = b"KVZ1"
+_CURVE_MAGIC = b"KVC1"
+_CURVE_KEY_BYTES = 32
 _ENDPOINT = struct.Struct(f"<4s{TOKEN_BYTES}sH")
 _REQUEST = struct.Struct(f"<4s{TOKEN_BYTES}sQ")
 _EXTENT = struct.Struct("<IQI")
@@ -27,19 +30,23 @@ class Endpoint(NamedTuple):
     """Random for each start, which tells a process from a later one on the same port."""
     host: str
     port: int
+    curve_key: bytes = b""
+    """The public key of a server that encrypts."""
 
     def pack(self) -> bytes:
-        return _ENDPOINT.pack(_MAGIC, self.token, self.port) + self.host.encode()
+        magic = _CURVE_MAGIC if self.curve_key else _MAGIC
+        return _ENDPOINT.pack(magic, self.token, self.port) + self.curve_key + self.host.encode()
 
     @classmethod
     def parse(cls, data: bytes) -> Self | None:
-        host = data[_ENDPOINT.size :]
-        if not data.startswith(_MAGIC) or not 0 < len(host) <= _MAX_HOST_BYTES:
+        host_at = _ENDPOINT.size + (_CURVE_KEY_BYTES if data.startswith(_CURVE_MAGIC) else 0)
+        host = data[host_at:]
+        if not data.startswith((_MAGIC, _CURVE_MAGIC)) or not 0 < len(host) <= _MAX_HOST_BYTES:
             return None
         _, token, port = _ENDPOINT.unpack_from(data)
         if not port or not all(ord("!") <= byte <= ord("~") for byte in host):
             return None
-        return cls(token, host.decode(), port)
+        return cls(token, host.decode(), port, data[_ENDPOINT.size : host_at])
 
 
 class Request(NamedTuple):
@@ -55,7 +62,7 @@ class Request(NamedTuple):
     @classmethod
     def parse(cls, frame: bytes) -> Self | None:
         count, remainder = divmod(len(frame) - _REQUEST.size, _EXTENT.size)
-        if not frame.startswith(_MAGIC) or remainder or not 0 < count <= MAX_EXTENTS:
+        if not frame.startswith(_MAGIC) or remainder or not 0 <= count <= MAX_EXTENTS:
             return None
         _, token, serial = _REQUEST.unpack_from(frame)
         extents = list(_EXTENT.iter_unpack(frame[_REQUEST.size :]))
@@ -68,6 +75,7 @@ class Status(enum.IntEnum):
     OK = 0
     WRONG_TOKEN = 1
     OUT_OF_BOUNDS = 2
+    NOT_LENT = 3
 
 
 class Reply(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import zmq
 
-from kvferry_transport.base import Span, TransportError
+from kvferry_transport.base import Span, TransportError, TransportSettings
 from kvferry_transport.doorbell import Doorbell
 from kvferry_transport.reader import Link, Read
 from kvferry_transport.region import Region
@@ -23,7 +23,13 @@ from kvferry_transport.zmq.frames import (
 )
 from kvferry_transport.zmq.sockets import WINDOW, discard_rest
 
+PLAINTEXT_PEER = "this worker has --encrypt-kv and the peer does not"
+
 _SMALLEST_SPLIT_BYTES = 1 << 20
+_REFUSALS = {
+    Status.OUT_OF_BOUNDS: "a span is outside the peer's memory",
+    Status.NOT_LENT: "a span is not under a lease",
+}
 
 
 class _Batch(NamedTuple):
@@ -38,18 +44,21 @@ class ZmqLink(Link):
         self,
         context: zmq.SyncContext,
         regions: Sequence[Region],
+        settings: TransportSettings,
         endpoint: bytes,
         doorbell: Doorbell,
     ) -> None:
         peer = Endpoint.parse(endpoint)
         if peer is None:
             raise TransportError("the peer's zmq endpoint is malformed")
+        if settings.encrypt and not peer.curve_key:
+            raise TransportError(PLAINTEXT_PEER)
         self._token = peer.token
         self._views = [region.view for region in regions]
         self._serials = itertools.count()
         self._unsent: deque[_Batch] = deque()
         self._unanswered: deque[_Batch] = deque()
-        self._connection = Connection(context, peer.host, peer.port, doorbell)
+        self._connection = Connection(context, peer, doorbell)
         self._socket = self._connection.socket
 
     def add(self, read: Read) -> None:
@@ -96,8 +105,8 @@ class ZmqLink(Link):
         return True
 
     def _land(self, batch: _Batch, status: Status) -> None:
-        if status is Status.OUT_OF_BOUNDS:
-            batch.read.future.set_exception(TransportError("a span is outside the peer's memory"))
+        if status is not Status.OK:
+            batch.read.future.set_exception(TransportError(_REFUSALS[status]))
             return
         for region, _, offset, length in batch.spans:
             target = self._views[region][offset : offset + length]

@@ -7,12 +7,21 @@ import threading
 from collections.abc import Sequence
 
 import zmq
+from zmq.utils import z85
 
 from kvferry_common.addresses import join_address
-from kvferry_transport.base import TransportError
+from kvferry_transport.base import TransportError, TransportSettings
+from kvferry_transport.loans import Loans
 from kvferry_transport.region import Region
 from kvferry_transport.spans import fits
-from kvferry_transport.zmq.frames import MAX_REQUEST_BYTES, TOKEN_BYTES, Reply, Request, Status
+from kvferry_transport.zmq.frames import (
+    MAX_REQUEST_BYTES,
+    TOKEN_BYTES,
+    Endpoint,
+    Reply,
+    Request,
+    Status,
+)
 from kvferry_transport.zmq.sockets import discard_rest, open_socket, resolve
 
 
@@ -24,18 +33,31 @@ class Server:
     """
 
     def __init__(
-        self, context: zmq.SyncContext, regions: Sequence[Region], host: str, port: int
+        self, context: zmq.SyncContext, regions: Sequence[Region], settings: TransportSettings
     ) -> None:
-        self.token = secrets.token_bytes(TOKEN_BYTES)
+        self.loans = [Loans() for _ in regions]
+        self._token = secrets.token_bytes(TOKEN_BYTES)
         self._views = [region.view for region in regions]
         self._sizes = [view.nbytes for view in self._views]
         self._socket = open_socket(context, zmq.ROUTER, MAX_REQUEST_BYTES)
-        self.port = self._bind(host, port)
+        curve_key = self._encrypt() if settings.encrypt else b""
+        port, host = self._bind(settings.host, settings.port), settings.advertise_host
+        self.endpoint = Endpoint(self._token, host, port, curve_key).pack()
+        if Endpoint.parse(self.endpoint) is None:
+            raise TransportError(f"cannot advertise {host!r}: it is not a host name or address")
         self._thread = threading.Thread(target=self._run, name="kv-serve", daemon=True)
         self._thread.start()
 
     def join(self) -> None:
         self._thread.join()
+
+    def _encrypt(self) -> bytes:
+        """Returns the public key."""
+        if not zmq.has("curve"):
+            raise TransportError("--encrypt-kv needs a libzmq that was built with CURVE")
+        public_key, self._socket.curve_secretkey = zmq.curve_keypair()
+        self._socket.curve_server = True
+        return z85.decode(public_key)
 
     def _bind(self, host: str, port: int) -> int:
         failure = f"cannot listen for KV reads on {join_address(host, port)}"
@@ -61,10 +83,12 @@ class Server:
                     self._socket.send_multipart([reader, *self._answer(request)], copy=False)
 
     def _answer(self, request: Request) -> list[bytes | memoryview]:
-        if not hmac.compare_digest(request.token, self.token):
+        if not hmac.compare_digest(request.token, self._token):
             return [Reply(request.serial, Status.WRONG_TOKEN).pack()]
         if not all(fits(self._sizes, *extent) for extent in request.extents):
             return [Reply(request.serial, Status.OUT_OF_BOUNDS).pack()]
+        if not all(self.loans[region].covers(at, length) for region, at, length in request.extents):
+            return [Reply(request.serial, Status.NOT_LENT).pack()]
         return [
             Reply(request.serial, Status.OK).pack(),
             *(self._views[region][at : at + length] for region, at, length in request.extents),

@@ -6,12 +6,13 @@ import zmq
 
 WINDOW = 4
 """How many requests a reader leaves unanswered at a time."""
+_CURVE_OVERHEAD_BYTES = 33
 
 
 def open_socket(context: zmq.SyncContext, kind: int, max_frame_bytes: int) -> zmq.SyncSocket:
     opened = context.socket(kind)
     opened.linger = 0
-    opened.maxmsgsize = max_frame_bytes
+    opened.maxmsgsize = max_frame_bytes + _CURVE_OVERHEAD_BYTES
     # libzmq learns late that its queues have drained, so a full window needs headroom.
     opened.sndhwm = opened.rcvhwm = 8 * WINDOW
     # A host that vanishes sends no FIN. This drops its connection within a minute.

@@ -1,0 +1,5 @@
+"""KV by RDMA, with NIXL over libfabric (EFA) or UCX."""
+
+from kvferry_transport.nixl.transport import NixlTransport
+
+__all__ = ["NixlTransport"]

@@ -1,0 +1,134 @@
+"""The one thread that calls the agent, and another that notices when it is stuck."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from functools import partial
+
+import zmq
+
+from kvferry_transport.nixl.agent import Agent
+from kvferry_transport.nixl.endpoint import Endpoint
+from kvferry_transport.nixl.lifeline import Lifeline
+from kvferry_transport.nixl.peer import Peer
+from kvferry_transport.nixl.read import Read
+
+logger = logging.getLogger("kvferry.transport")
+
+_CLOSED = "the transport is closed"
+_PULSE_S = 0.5
+_MISSED_PULSES = 12
+"""Counted, not timed, so that a process which was itself frozen does not blame its agent."""
+_SHORTEST_POLL_S, _LONGEST_POLL_S = 20e-6, 0.01
+_POLL_SHARE = 1 / 32
+"""Of the time that a transfer has taken so far, which bounds what polling adds to it."""
+
+
+class Driver:
+    def __init__(self, agent: Agent, context: zmq.SyncContext) -> None:
+        self.failure: str | None = None
+        self._agent = agent
+        self._inbox: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
+        self._connect = partial(Lifeline, context, on_change=partial(self._inbox.put, None))
+        self._peers: dict[bytes, Peer] = {}
+        self._open: set[Read] = set()
+        self._lock = threading.Lock()
+        self._missed_pulses = 0
+        self._is_stuck = False
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="kv-nixl", daemon=True)
+        self._inbox.put(None)
+        self._thread.start()
+        threading.Thread(target=self._watch, name="kv-nixl-watch", daemon=True).start()
+
+    def submit(self, read: Read) -> None:
+        with self._lock:
+            if refusal := _CLOSED if self._closed.is_set() else self.failure:
+                read.fail(refusal)
+                return
+            self._open.add(read)
+        read.future.add_done_callback(lambda _: self._open.discard(read))
+        self._inbox.put(read)
+
+    def close(self) -> bool:
+        """Returns whether the agent is at rest, and so can be destroyed."""
+        with self._lock:
+            self._closed.set()
+        self._fail_open_reads(_CLOSED)
+        self._inbox.put(None)
+        if self._is_stuck:
+            return False
+        self._thread.join(_PULSE_S * _MISSED_PULSES)
+        return not (self._thread.is_alive() or any(p.in_flight for p in self._peers.values()))
+
+    def _run(self) -> None:
+        try:
+            self._drive()
+        except Exception as error:  # Whatever happens, no read may be left open.
+            self._abandon(f"NIXL failed, and may have left a read in flight: {error!r}")
+        for peer in self._peers.values():
+            peer.drop(_CLOSED)
+
+    def _drive(self) -> None:
+        pulse_at, pulse_is_out = 0.0, False
+        while not self._closed.is_set():
+            with contextlib.suppress(queue.Empty):
+                self._take(self._inbox.get(timeout=self._pause_s()))
+            while not self._inbox.empty():
+                self._take(self._inbox.get())
+            for endpoint, peer in list(self._peers.items()):
+                peer.advance()
+                if peer.is_gone:
+                    del self._peers[endpoint]
+
+            if time.monotonic() >= pulse_at:
+                pulse_at = time.monotonic() + _PULSE_S
+                if self._agent.take_pulse():
+                    self._missed_pulses, pulse_is_out = 0, False
+                if not pulse_is_out:
+                    self._agent.send_pulse()
+                    pulse_is_out = True
+            if self._agent.exhausted and not self.failure:
+                self.failure = "the NIXL agent has met as many peers as libfabric allows it"
+
+    def _take(self, read: Read | None) -> None:
+        if read is None:
+            return
+        if read.endpoint not in self._peers:
+            endpoint = Endpoint.parse(read.endpoint)
+            if endpoint is None or endpoint.fabric != self._agent.fabric:
+                read.fail("the peer's nixl endpoint is malformed, or for another fabric")
+                return
+            self._peers[read.endpoint] = Peer(self._agent, endpoint, self._connect)
+        self._peers[read.endpoint].add(read)
+
+    def _pause_s(self) -> float:
+        """NIXL has nothing to wait on, so a transfer is polled: less often, the longer it takes."""
+        pause_s = _PULSE_S
+        for peer in self._peers.values():
+            if peer.in_flight:
+                pause_s = min(pause_s, (time.monotonic() - peer.posted_at) * _POLL_SHARE)
+            if peer.in_flight or peer.reads:
+                pause_s = min(pause_s, _LONGEST_POLL_S)
+        return max(pause_s, _SHORTEST_POLL_S)
+
+    def _watch(self) -> None:
+        while not (self._closed.wait(_PULSE_S) or self._is_stuck):
+            self._missed_pulses += 1
+            if self._missed_pulses > _MISSED_PULSES:
+                self._abandon(
+                    "the NIXL agent is stuck: a peer was lost at a bad moment, "
+                    "or the fabric does not reach it"
+                )
+
+    def _abandon(self, reason: str) -> None:
+        logger.warning("abandoning the nixl transport: %s", reason)
+        with self._lock:
+            self.failure, self._is_stuck = reason, True
+        self._fail_open_reads(reason)
+
+    def _fail_open_reads(self, reason: str) -> None:
+        for read in self._open.copy():
+            read.fail(reason)

@@ -1,0 +1,68 @@
+"""Knows whether a peer's process is there, which NIXL must not be left to find out."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+import zmq
+
+from kvferry_transport.base import TransportError
+from kvferry_transport.doorbell import Doorbell
+from kvferry_transport.zmq.connection import Connection
+from kvferry_transport.zmq.frames import Endpoint, Reply, Request, Status
+
+
+class Lifeline:
+    """A TCP connection that carries one ping, and then only shows when it closes.
+
+    Adding a peer that is dead or frozen, or posting to a dead one, can block an agent for good.
+    """
+
+    def __init__(
+        self, context: zmq.SyncContext, peer: Endpoint, on_change: Callable[[], None]
+    ) -> None:
+        self.answered = False
+        self.lost: str | None = None
+        self._closed = False
+        self._on_change = on_change
+        try:
+            self._doorbell = Doorbell()
+            threading.Thread(
+                target=self._run, args=[context, peer], name="kv-lifeline", daemon=True
+            ).start()
+        except (OSError, RuntimeError) as error:  # Out of descriptors or of threads.
+            self.lost = f"cannot start reading: {error}"
+            self._closed = True
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._doorbell.ring()
+
+    def _run(self, context: zmq.SyncContext, peer: Endpoint) -> None:
+        try:
+            with contextlib.closing(Connection(context, peer, self._doorbell)) as connection:
+                self._follow(connection, peer)
+        except zmq.ZMQError as error:
+            self.lost = f"cannot reach the peer: {error}"
+        finally:
+            self._doorbell.close()
+            self._on_change()
+
+    def _follow(self, connection: Connection, peer: Endpoint) -> None:
+        """It notes a loss before closing anything: each moment is one in which to post in vain."""
+        pinged = False
+        try:
+            while not self._closed:
+                if connection.is_open and not pinged:
+                    connection.send(Request(peer.token, 0, []).pack())
+                    pinged = True
+                if connection.wait(None):
+                    if Reply.parse(connection.socket.recv()) != Reply(0, Status.OK):
+                        raise TransportError(
+                            f"the peer is gone: another process listens on {connection.name}"
+                        )
+                    self.answered = True
+                    self._on_change()
+        except TransportError as error:
+            self.lost = str(error)

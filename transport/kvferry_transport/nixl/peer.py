@@ -1,0 +1,136 @@
+"""Reads from one peer, a window of transfers at a time."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from operator import attrgetter
+from typing import NamedTuple
+
+from kvferry_transport.base import Span, TransportError
+from kvferry_transport.nixl.agent import Agent, Remote
+from kvferry_transport.nixl.endpoint import Endpoint
+from kvferry_transport.nixl.lifeline import Lifeline
+from kvferry_transport.nixl.read import Read
+from kvferry_transport.spans import batch_spans, fits
+from kvferry_transport.zmq import frames
+
+# What is posted to a frozen peer must fit in the provider's queue, or it stalls the agent.
+_WINDOW = 2
+_TRANSFER_SPANS = 64
+_TRANSFER_BYTES = 64 << 20
+_FINEST_GRAIN_BYTES = 1024
+
+
+class _Batch(NamedTuple):
+    read: Read
+    spans: list[Span]
+    grain: int | None
+
+
+class Peer:
+    def __init__(
+        self, agent: Agent, endpoint: Endpoint, connect: Callable[[frames.Endpoint], Lifeline]
+    ) -> None:
+        self.heard_at = 0.0
+        self.posted_at = 0.0
+        self.in_flight: dict[int, Read] = {}
+        self.reads: list[Read] = []
+        self._agent = agent
+        self._endpoint = endpoint
+        self._sizes = [size for _, size, _ in endpoint.regions]
+        self._connect = connect
+        self._lifeline: Lifeline | None = None
+        self._remote: Remote | None = None
+        self._remote_is_stale = False
+        self._grains: dict[int, int] = {}
+        self._unposted: deque[_Batch] = deque()
+
+    @property
+    def is_gone(self) -> bool:
+        return not (self._lifeline or self._remote)
+
+    def add(self, read: Read) -> None:
+        if not all(fits(self._sizes, region, at, length) for region, at, _, length in read.spans):
+            read.fail("a span is outside the peer's memory")
+            return
+        for region, group in itertools.groupby(read.spans, attrgetter("region")):
+            spans = list(group)
+            grain = self._grain(region, spans)
+            max_bytes = max(1, _TRANSFER_BYTES // grain) * grain if grain else _TRANSFER_BYTES
+            for batch in batch_spans(spans, max_bytes, _TRANSFER_SPANS):
+                self._unposted.append(_Batch(read, batch, grain))
+                read.unlanded += 1
+        self.reads.append(read)
+        self._lifeline = self._lifeline or self._connect(self._endpoint.lifeline)
+
+    def advance(self) -> None:
+        try:
+            self._reap()
+            if self._remote and self._remote_is_stale and not self.in_flight:
+                self._agent.remove(self._remote)
+                self._remote = None
+            self._fill_window()
+        except TransportError as error:
+            self.drop(str(error))
+        now = time.monotonic()
+        for read in self.reads:
+            if now >= max(read.started_at, self.heard_at) + read.timeout_s:
+                read.fail(f"the peer sent nothing for {read.timeout_s:g} s")
+        self.reads = [read for read in self.reads if not read.future.done()]
+        if not self.reads:
+            self._unposted.clear()
+
+    def drop(self, reason: str) -> None:
+        """Fails the reads. A later one has to reach the peer afresh."""
+        for read in self.reads:
+            read.fail(reason)
+        if self._lifeline:
+            self._lifeline.close()
+        self._lifeline, self._remote_is_stale = None, True
+
+    def _grain(self, region: int, spans: list[Span]) -> int | None:
+        """The unit in which descriptors are prepared. It soon settles on a block, or a head."""
+        numbers = (number for span in spans for number in span[1:])
+        grain = math.gcd(self._grains.get(region, 0), *numbers)
+        if grain < _FINEST_GRAIN_BYTES:
+            return None
+        self._grains[region] = grain
+        return grain
+
+    def _reap(self) -> None:
+        for transfer, read in list(self.in_flight.items()):
+            try:
+                if not self._agent.reap(transfer):
+                    continue
+            except TransportError:
+                self.in_flight.pop(transfer).end_transfer(landed=False)
+                raise
+            del self.in_flight[transfer]
+            self.heard_at = time.monotonic()
+            read.end_transfer(landed=True)
+
+    def _fill_window(self) -> None:
+        while self._may_post():
+            if not self._remote:
+                self._remote, self._remote_is_stale = self._agent.add(self._endpoint), False
+                continue
+            read, spans, grain = self._unposted.popleft()
+            if not read.begin_transfer():
+                continue
+            try:
+                transfer = self._agent.make(self._remote, spans, grain)
+                self._agent.post(transfer)
+            except TransportError:
+                read.end_transfer(landed=False)
+                raise
+            self.in_flight[transfer] = read
+            self.posted_at = time.monotonic()
+
+    def _may_post(self) -> bool:
+        if self._lifeline and self._lifeline.lost:
+            raise TransportError(self._lifeline.lost)
+        if not (self._lifeline and self._lifeline.answered and self._unposted):
+            return False
+        return len(self.in_flight) < _WINDOW and not (self._remote and self._remote_is_stale)
