@@ -65,10 +65,9 @@ async def test_chat_remembers_until_it_is_cleared(address, source):
 async def test_at_a_terminal_chat_outlives_ctrl_c_and_errors(address, source):
     scripts = iter([[*ids_of("Endless"), asyncio.Event()], [OverloadedError("full")], answer("Ok")])
     source.script = lambda _: next(scripts)
-    program = "import typer; from kvferry_cli.chat import chat; typer.run(chat)"
     keyboard, terminal = pty.openpty()
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-c", program, "--address", address),
+        *(sys.executable, "-m", "kvferry_cli", "chat", "--address", address),
         stdin=terminal,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

@@ -96,11 +96,11 @@ class Server:
 
 
 class Worker(Server):
-    def __init__(self, command, log_path, faults):
+    def __init__(self, command, log_path, faults, env=()):
         self._faults_path = log_path.with_suffix(".json")
         self.faults = {}
         self.inject(**faults)
-        super().__init__(command, log_path, {"FAULTS_FILE": str(self._faults_path)})
+        super().__init__(command, log_path, {"FAULTS_FILE": str(self._faults_path), **dict(env)})
 
     def inject(self, **faults):
         self.faults.update(faults)
@@ -138,17 +138,18 @@ class Cluster:
             crash = re.search("Traceback| ERROR (?!coordinator giving up)", server.log)
             assert not crash, server.log[crash.start() :][:4000]
 
-    def worker(self, role, *flags, model=None, prefix=(), **faults):
+    def worker(self, role, *flags, model=None, prefix=(), env=(), **faults):
         command = self._command(prefix, "tests.support.faulty_worker", role, model, "--threads=1")
-        return self._add(Worker([*command, *flags], self._log_path(role), faults))
+        return self._add(Worker([*command, *flags], self._log_path(role), faults, env))
 
-    def coordinator(self, workers, *flags, names=(), ready=None):
+    def coordinator(self, workers, *flags, names=(), ready=None, env=()):
         """Returns once `ready` workers are, which is all of them unless it is given."""
         names = [*names, *(worker.address for worker in workers)]
         command = self._command((), "kvferry_cli", "coordinator", None, *flags)
         command += [f"--worker={name}" for name in names]
-        server = self._add(Server(command, self._log_path("coordinator")))
-        wait_for_ready(server, len(workers) if ready is None else ready)
+        server = self._add(Server(command, self._log_path("coordinator"), env))
+        if count := len(workers) if ready is None else ready:
+            wait_for_ready(server, count)
         return server
 
     def serve(self, *flags, env=()):

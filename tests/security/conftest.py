@@ -1,0 +1,1 @@
+from tests.fleet.conftest import cluster, shared_cluster  # noqa: F401
