@@ -26,6 +26,19 @@ LATENCY_BUCKETS_S = (
 _OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
 
 
+class EventCounter:
+    """Exported from 0, since an alert on increase() misses the first value of a series."""
+
+    def __init__(self, name: str, description: str) -> None:
+        self._count = 0
+        meter.create_observable_counter(
+            name, [lambda _: [metrics.Observation(self._count)]], description=description
+        )
+
+    def add(self, count: int) -> None:
+        self._count += count
+
+
 @contextmanager
 def telemetry(service: str) -> Iterator[None]:
     """Installs this process's providers, and flushes them on the way out."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvferry.v1 import decode_pb2, sequence_pb2
 from kvferry_common.errors import RequestError
-from kvferry_common.telemetry import meter
+from kvferry_common.telemetry import EventCounter
 from kvferry_coordinator.calls import Call, CallEndedError, DecodeCall
 from kvferry_coordinator.fleet import Fleet
 from kvferry_coordinator.member import Member
@@ -23,8 +23,8 @@ logger = logging.getLogger("kvferry.coordinator")
 _COPY_TIMEOUT_S = 10.0
 _RETRY_MOVE_S = 1.0
 
-_migrations = meter.create_counter(
-    "kvferry.migrations", description="Running sequences moved to another worker with their KV"
+_migrations = EventCounter(
+    "kvferry.migrations", "Running sequences moved to another worker with their KV"
 )
 
 

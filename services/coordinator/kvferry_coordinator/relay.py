@@ -7,7 +7,7 @@ from opentelemetry import trace
 
 from kvferry.v1 import decode_pb2, prefill_pb2
 from kvferry_common.errors import UnavailableError
-from kvferry_common.telemetry import meter
+from kvferry_common.telemetry import EventCounter
 from kvferry_coordinator.calls import CallEndedError, DecodeCall, PrefillCall, WorkerFailedError
 from kvferry_coordinator.decoding import Decoding
 from kvferry_coordinator.fleet import Fleet
@@ -25,8 +25,8 @@ _TOKENS_THAT_CLEAR_BLAME = 3
 """A sequence that gets this far after a failure was not its cause. One token would prove nothing,
 since each new prefill yields one."""
 
-_failovers = meter.create_counter(
-    "kvferry.failovers", description="Sequences resumed from the token log after a worker failed"
+_failovers = EventCounter(
+    "kvferry.failovers", "Sequences resumed from the token log after a worker failed"
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from opentelemetry.metrics import CallbackOptions, Observation
 
 from kvferry.v1 import admin_pb2
-from kvferry_common.telemetry import LATENCY_BUCKETS_S, meter
+from kvferry_common.telemetry import LATENCY_BUCKETS_S, EventCounter, meter
 
 queue_time = meter.create_histogram(
     "kvferry.queue.duration",
@@ -19,11 +19,11 @@ transfer_time = meter.create_histogram(
     "How long it took to copy and check one range of KV",
     explicit_bucket_boundaries_advisory=LATENCY_BUCKETS_S,
 )
-reused_tokens = meter.create_counter(
-    "kvferry.cache.hit_tokens", description="Tokens that a new sequence found in the prefix cache"
+reused_tokens = EventCounter(
+    "kvferry.cache.hit_tokens", "Tokens that a new sequence found in the prefix cache"
 )
-recomputed_tokens = meter.create_counter(
-    "kvferry.kv.recomputed_tokens", description="Tokens that a failed fetch left to be computed"
+recomputed_tokens = EventCounter(
+    "kvferry.kv.recomputed_tokens", "Tokens that a failed fetch left to be computed"
 )
 
 _GAUGES = {
