@@ -27,6 +27,7 @@ from kvferry_frontend.server import Server
 from kvferry_prefill.service import PrefillService
 from kvferry_worker import metrics
 from kvferry_worker.admin_service import AdminService
+from kvferry_worker.direct import DirectSource
 from kvferry_worker.loading import load_worker
 from kvferry_worker.watch_service import WatchService
 from kvferry_worker.worker import Worker
@@ -73,7 +74,7 @@ async def _serve(
         freeze_heap()
 
         signals = Signals()
-        await server.start(served, worker, _services(worker))
+        await server.start(served, DirectSource(worker), _services(worker))
         http = join_address(flags.host, server.http_port)
         logger.info("ready: gRPC on %s, HTTP on %s", worker.tickets.address, http)
         if lifeline:

@@ -143,6 +143,7 @@ class WorkerStatus(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     AVOIDED_SOURCES_FIELD_NUMBER: _builtins.int
     QUARANTINED_BLOCKS_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """The worker's gRPC address."""
     role: _builtins.str
@@ -178,6 +179,8 @@ class WorkerStatus(_message.Message):
     """A digest of its weights. A request stays among workers with the same."""
     quarantined_blocks: _builtins.int
     """Those of `pinned_blocks` that a read which was given up may still write to."""
+    block_size: _builtins.int
+    """Tokens in a block."""
     @_builtins.property
     def avoided_sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Workers that the coordinator no longer pairs with this one, because transfers kept failing."""
@@ -204,10 +207,11 @@ class WorkerStatus(_message.Message):
         weights: _builtins.str = ...,
         avoided_sources: _abc.Iterable[_builtins.str] | None = ...,
         quarantined_blocks: _builtins.int = ...,
+        block_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "avoided_sources", b"avoided_sources", "cached_blocks", b"cached_blocks", "failed_fetches", b"failed_fetches", "generated_tokens", b"generated_tokens", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pending_prefill_tokens", b"pending_prefill_tokens", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "quarantined_blocks", b"quarantined_blocks", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "waiting", b"waiting", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "avoided_sources", b"avoided_sources", "block_size", b"block_size", "cached_blocks", b"cached_blocks", "failed_fetches", b"failed_fetches", "generated_tokens", b"generated_tokens", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pending_prefill_tokens", b"pending_prefill_tokens", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "quarantined_blocks", b"quarantined_blocks", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "waiting", b"waiting", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvferry.v1 import admin_pb2, worker_pb2
@@ -12,11 +12,10 @@ from kvferry_common.errors import (
     InvalidRequestError,
     OverloadedError,
     RefusedError,
-    UnavailableError,
 )
 from kvferry_common.fleet import HEARTBEAT_S, Role, State
 from kvferry_common.sampling import check_token_ids
-from kvferry_common.tokens import SequenceRequest, TokenBatch
+from kvferry_common.tokens import SequenceRequest
 from kvferry_common.wire import PROTOCOL_VERSION
 from kvferry_engine.engine import Engine
 from kvferry_engine.sequence import Sequence
@@ -38,8 +37,6 @@ _LINGER_S = 0.3
 
 
 class Worker:
-    """It is also the token source of its own front end."""
-
     def __init__(
         self,
         role: Role,
@@ -124,6 +121,7 @@ class Worker:
             kv_bytes_received=self.fetcher.bytes_received,
             failed_fetches=self.fetcher.failures,
             quarantined_blocks=self.fetcher.quarantined_blocks,
+            block_size=self.tickets.fingerprint.block_size,
             pid=os.getpid(),
             weights=self.tickets.fingerprint.weights,
         )
@@ -148,16 +146,6 @@ class Worker:
             if self._open_jobs or len(self.leases):
                 busy_at = time.monotonic()
 
-    async def generate(
-        self, request: SequenceRequest, deadline: float | None
-    ) -> AsyncGenerator[TokenBatch, None]:
-        if not self.ready:
-            raise UnavailableError(f"this worker is {self.state}")
-        self._check_capacity()
-        with self.job(request) as job:
-            while not job.tokens.exhausted:
-                yield await job.tokens.get()
-
     def check_available(self, incarnation: str, *, has_begun: bool) -> None:
         """A stream that has begun is taken even in a drain: it may have nowhere else to go."""
         if incarnation not in ("", self.tickets.incarnation):
@@ -165,9 +153,9 @@ class Worker:
         if not self.live or (self.draining.is_set() and not has_begun):
             raise RefusedError(f"this worker is {self.state}")
         if not has_begun:
-            self._check_capacity()
+            self.check_capacity()
 
-    def _check_capacity(self) -> None:
+    def check_capacity(self) -> None:
         scheduler = self.steps.scheduler
         if len(scheduler.running) + len(scheduler.waiting) >= self._max_sequences:
             raise OverloadedError(f"this worker already has {self._max_sequences} sequences")

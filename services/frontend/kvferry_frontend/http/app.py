@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from prometheus_client import REGISTRY
 from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,6 +17,7 @@ from kvferry_frontend.http.bodies import ChatBody, CompletionBody
 from kvferry_frontend.http.completions import CompletionEndpoint
 from kvferry_frontend.http.errors import WrongMethodError, error_response
 from kvferry_frontend.http.status_json import to_plain
+from kvferry_frontend.http.vllm_metrics import WithVllmMetrics
 from kvferry_frontend.planning import check_model_name
 from kvferry_frontend.report import Operation
 
@@ -51,6 +51,12 @@ def create_app(frontend: Frontend, more_routes: Sequence[BaseRoute]) -> Starlett
     async def status(_: Request) -> Response:
         return JSONResponse(to_plain(frontend.source.status()))
 
+    registry = WithVllmMetrics(frontend.model.name, frontend.source)
+
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), headers={"content-type": content_type})
+
     return Starlette(
         routes=[
             Route("/v1/chat/completions", chat, methods=["POST"]),
@@ -60,7 +66,7 @@ def create_app(frontend: Frontend, more_routes: Sequence[BaseRoute]) -> Starlett
             Route("/health", health),
             Route("/live", live),
             Route("/status", status),
-            Route("/metrics", _metrics),
+            Route("/metrics", metrics),
             *more_routes,
         ],
         exception_handlers={404: _unknown_path, 405: _wrong_method, RequestError: _refusal},
@@ -69,11 +75,6 @@ def create_app(frontend: Frontend, more_routes: Sequence[BaseRoute]) -> Starlett
 
 def _probe(passed: bool) -> Response:
     return JSONResponse({"status": "ok" if passed else "unavailable"}, 200 if passed else 503)
-
-
-async def _metrics(request: Request) -> Response:
-    encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(REGISTRY), headers={"content-type": content_type})
 
 
 async def _unknown_path(request: Request, _: Exception) -> Response:
