@@ -1,4 +1,4 @@
-"""The kvferry client: `Client` and `AsyncClient`, over gRPC."""
+"""The kvferry client: `Client` and `AsyncClient`, over gRPC, and `local` for offline use."""
 
 from kvferry._async_client import AsyncClient
 from kvferry._channel import DEFAULT_ADDRESS
@@ -12,6 +12,7 @@ from kvferry._errors import (
     OverloadedError,
     UnavailableError,
 )
+from kvferry._local import LocalClient, local
 from kvferry._requests import Message, Options, Prompt
 from kvferry._results import Candidate, Chunk, Completion, FinishReason, TokenLogprobs, Usage
 
@@ -27,6 +28,7 @@ __all__ = [
     "FinishReason",
     "InvalidRequestError",
     "KvferryError",
+    "LocalClient",
     "Message",
     "NotFoundError",
     "Options",
@@ -35,4 +37,5 @@ __all__ = [
     "TokenLogprobs",
     "UnavailableError",
     "Usage",
+    "local",
 ]
