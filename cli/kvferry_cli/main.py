@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from kvferry_cli import admin, servers
+from kvferry_cli.batch.command import batch
 from kvferry_cli.bench.command import bench
 from kvferry_cli.chat import chat
 from kvferry_cli.flag_groups import with_flag_groups
@@ -22,7 +23,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Callable[..., None]] = [
     *(servers.serve, servers.coordinator, servers.prefill, servers.decode),
-    *(chat, generate, admin.status, admin.drain, admin.role, bench),
+    *(chat, generate, batch, admin.status, admin.drain, admin.role, bench),
 ]
 for command in _COMMANDS:
     app.command(context_settings={"auto_envvar_prefix": "KVFERRY"})(with_flag_groups(command))
