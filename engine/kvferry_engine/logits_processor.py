@@ -1,4 +1,4 @@
-"""Penalties, biases and the minimum length."""
+"""Penalties, biases, the grammar and the minimum length."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,12 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvferry_common.sampling import Sampling
+from kvferry_engine.grammar import Constraint
 
 
 class LogitsProcessor:
     """Its state follows from the tokens alone, so a new one can take over at any position."""
 
-    def __init__(self, sampling: Sampling, prompt_length: int) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt_length: int, constraint: Constraint | None = None
+    ) -> None:
+        self._constraint = constraint
         self._sampling = sampling
         self._prompt_length = prompt_length
         self._read = 0
@@ -20,7 +24,10 @@ class LogitsProcessor:
         self._generated: Counter[int] = Counter()
 
     def apply(self, logits: NDArray[np.float32], tokens: Sequence[int]) -> None:
-        """Adjusts, in place, the logits of the token that follows `tokens`."""
+        """Adjusts, in place, the logits of the token that follows `tokens`.
+
+        Raises InvalidRequestError if the grammar cannot be followed.
+        """
         sampling = self._sampling
         self._present.update(tokens[self._read :])
         self._generated.update(tokens[max(self._read, self._prompt_length) :])
@@ -35,5 +42,11 @@ class LogitsProcessor:
             ids = np.fromiter(self._generated, np.int64)
             counts = np.fromiter(self._generated.values(), np.float32)
             logits[ids] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-        if len(tokens) - self._prompt_length < sampling.min_tokens:
+        too_short = len(tokens) - self._prompt_length < sampling.min_tokens
+        if self._constraint:
+            allowed = self._constraint.allowed(tokens, len(logits))
+            np.putmask(logits, ~allowed, -np.inf)
+            # A grammar that has ended leaves only stop tokens, however short the answer is.
+            too_short = too_short and allowed.sum() > allowed[list(sampling.stop_token_ids)].sum()
+        if too_short:
             logits[list(sampling.stop_token_ids)] = -np.inf

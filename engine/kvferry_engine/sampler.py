@@ -6,6 +6,7 @@ import struct
 
 import numpy as np
 
+from kvferry_common.errors import RequestError
 from kvferry_common.sampling import Sampling
 from kvferry_common.tokens import Logprobs, Token
 from kvferry_engine.kernels import sampling as kernels
@@ -28,7 +29,11 @@ class Sampler:
     def sample(self, logits: Floats, sequence: Sequence) -> Token:
         sampling, position = sequence.sampling, len(sequence.tokens)
         self._logits[:] = logits
-        sequence.processor.apply(self._logits, sequence.tokens)
+        try:
+            sequence.processor.apply(self._logits, sequence.tokens)
+        except RequestError as error:  # The rest of the batch must not suffer for it.
+            sequence.failure = error
+            return Token(0, position)
         if sampling.temperature < _GREEDY_BELOW:
             chosen = int(self._logits.argmax())
         else:

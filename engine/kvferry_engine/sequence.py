@@ -1,7 +1,9 @@
 """A sequence's tokens, and how far its KV has been computed."""
 
 from kvferry_common.block_hashes import HashChain
+from kvferry_common.errors import RequestError
 from kvferry_common.tokens import FinishReason, Logprobs, SequenceRequest
+from kvferry_engine.grammar import Constraint
 from kvferry_engine.logits_processor import LogitsProcessor
 
 
@@ -13,12 +15,13 @@ class Sequence:
         *,
         prefill_only: bool = False,
         held: bool = False,
+        constraint: Constraint | None = None,
     ) -> None:
         self.tokens = [*request.prompt, *request.generated]
         self.prompt_length = len(request.prompt)
         self.sampling = request.sampling
         self.hashes = HashChain(self.tokens, block_size, request.cache_salt)
-        self.processor = LogitsProcessor(request.sampling, self.prompt_length)
+        self.processor = LogitsProcessor(request.sampling, self.prompt_length, constraint)
         self.prefill_only = prefill_only
         """It leaves after one token. A reader may be waiting for its KV, so it keeps its room."""
         self.held = held
@@ -35,6 +38,8 @@ class Sequence:
         """Lower ranks are admitted first and preempted last."""
         self.overtaken = 0
         self.prompt_logprobs: list[Logprobs] = []
+        self.failure: RequestError | None = None
+        """Why its last step could choose no token. That step's token is then meaningless."""
 
     @property
     def generated(self) -> int:

@@ -122,7 +122,7 @@ async def test_values_that_cannot_be_sent_are_named(client):
         await client.generate("x", temprature=1)
     with pytest.raises(kvferry.InvalidRequestError, match="max_tokens"):
         await client.generate("x", max_tokens=2**40)
-    for prompt in ([-1], [{"role": "user"}], ["a", "b"], [], "", None):
+    for prompt in ([-1], [{"role": "user"}], ["a", 1], [], "", None):
         with pytest.raises(kvferry.InvalidRequestError, match=r"prompt|text|token_ids"):
             await client.generate(prompt)
 

@@ -5,7 +5,14 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 
 from kvferry.v1 import admin_pb2
 from kvferry_common.errors import UnavailableError
-from kvferry_common.tokens import FinishReason, Logprobs, SequenceRequest, Token, TokenBatch
+from kvferry_common.tokens import (
+    FinishReason,
+    Lending,
+    Logprobs,
+    SequenceRequest,
+    Token,
+    TokenBatch,
+)
 
 Step = int | Exception | asyncio.Event
 """A token to yield, an error to raise or an event to wait for."""
@@ -62,7 +69,7 @@ class ScriptedSource:
                 if token.finish_reason or len(batch) == self.batch_size:
                     await asyncio.sleep(0)
                     self.yielded += len(batch)
-                    ticket = bytes(request.prompt) if request.lend else b""
+                    ticket = bytes(request.prompt) if request.lend is Lending.ALWAYS else b""
                     first = (self.cached_tokens, ticket) if index == len(batch) else ()
                     yield TokenBatch(batch, *first)
                     batch = []
@@ -81,7 +88,11 @@ def _token(request: SequenceRequest, token_id: int, index: int) -> Token:
         finish_reason = FinishReason.STOP
     elif index + 1 == sampling.max_tokens:
         finish_reason = FinishReason.LENGTH
-    return Token(token_id, len(request.prompt) + index, logprobs, finish_reason)
+    scored = []
+    if sampling.prompt_logprobs is not None and not index:
+        rest = enumerate(request.prompt[1:], 10)
+        scored = [scripted_logprobs(id_, at, sampling.prompt_logprobs) for at, id_ in rest]
+    return Token(token_id, len(request.prompt) + index, logprobs, finish_reason, scored)
 
 
 async def until(condition: Callable[[], object]) -> None:

@@ -14,6 +14,8 @@ from tests.frontend.serving import CONTEXT, HELLO, MODEL
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
+TOOL = {"type": "function", "function": {"name": "f"}}
+
 BAD_VALUES = [
     (COMPLETIONS, "prompt", "", "empty"),
     (COMPLETIONS, "prompt", [], "empty"),
@@ -45,7 +47,19 @@ BAD_VALUES = [
     (COMPLETIONS, "stop", ["x"] * 65, "at most 64"),
     (COMPLETIONS, "cache_salt", "s" * 1025, "at most 1024"),
     (COMPLETIONS, "stream_options", {"include_usage": "yes"}, "boolean"),
-    (COMPLETIONS, "echo", True, "not supported"),
+    (COMPLETIONS, "tools", [TOOL], "not supported"),
+    (COMPLETIONS, "bad_words", ["x"], "not supported"),
+    (COMPLETIONS, "guided_grammar", "root ::= 'x'", "not supported"),
+    (COMPLETIONS, "guided_regex", "a(?=b)", "look-around"),
+    (COMPLETIONS, "guided_choice", [], "no choices"),
+    (COMPLETIONS, "guided_choice", ["x" * 1000] * 1100, "at most 1048576 characters"),
+    (COMPLETIONS, "guided_json", "{", "invalid JSON"),
+    (COMPLETIONS, "guided_json", "[" * 201 + "]" * 201 + "x", "JSON"),
+    (COMPLETIONS, "guided_json", {"uniqueItems": True}, "uniqueItems"),
+    (COMPLETIONS, "guided_json", {"$ref": "#/$defs/missing"}, "missing"),
+    (COMPLETIONS, "guided_json", {"anyOf": [{}] * 10_000}, "at most 10000 objects"),
+    (COMPLETIONS, "structured_outputs", {"grammar": "start: /x/"}, "grammar is not supported"),
+    (COMPLETIONS, "structured_outputs", {"regex": "a", "choice": ["a"]}, "one format"),
     (COMPLETIONS, "suffix", "end", "not supported"),
     (COMPLETIONS, "best_of", 2, "not supported"),
     (CHAT, "messages", [], "empty"),
@@ -53,14 +67,25 @@ BAD_VALUES = [
     (CHAT, "messages", HELLO * 10_001, "at most 10000"),
     (CHAT, "messages", [{"role": "robot", "content": "x"}], "one of system"),
     (CHAT, "messages", [{"role": "user"}], "content"),
-    (CHAT, "messages", [{"role": "user", "content": [IMAGE]}], "text parts"),
+    (CHAT, "messages", [{"role": "user", "content": [IMAGE]}], "not 'image_url'"),
     (CHAT, "messages", [{"role": "assistant", "tool_calls": [{}]}], "tool_calls"),
     (CHAT, "max_completion_tokens", CONTEXT, f"context holds {CONTEXT}"),
     (CHAT, "top_logprobs", 21, "between 0 and 20"),
     (CHAT, "top_logprobs", 2, "needs logprobs"),
-    (CHAT, "tools", [{"type": "function"}], "not supported"),
-    (CHAT, "tool_choice", "required", "not supported"),
-    (CHAT, "response_format", {"type": "json_object"}, "not supported"),
+    (CHAT, "echo", True, "not supported"),
+    (CHAT, "reasoning_effort", "high", "not supported"),
+    (CHAT, "chat_template", "{{ messages }}", "not supported"),
+    (CHAT, "functions", [TOOL["function"]], "not supported"),
+    (CHAT, "tools", [{"type": "function"}], "function: Field required"),
+    (CHAT, "tools", [{"type": "custom"}], "'function'"),
+    (CHAT, "tools", [TOOL] * 2, "more than once"),
+    (CHAT, "tools", [TOOL] * 513, "at most 512"),
+    (CHAT, "tools", [{"function": {"name": 'a"b'}}], "letters, digits"),
+    (CHAT, "tool_choice", "required", "no tools"),
+    (CHAT, "tool_choice", "sometimes", '"auto"'),
+    (CHAT, "tool_choice", TOOL, "not among the tools"),
+    (CHAT, "response_format", {"type": "yaml"}, "'json_schema'"),
+    (CHAT, "response_format", {"type": "json_schema"}, "needs json_schema.schema"),
 ]
 
 

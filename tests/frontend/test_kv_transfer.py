@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvferry_common.tokens import Lending
 from tests.frontend.serving import HELLO
 
 COMPLETIONS = "/v1/completions"
@@ -19,8 +20,8 @@ async def test_each_prompts_ticket_reaches_all_its_choices(http, source, field):
     assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)
     assert None not in params.values()
     assert {(each.sampling.choice, each.lend) for each in source.requests} == {
-        (0, True),
-        (1, False),
+        (0, Lending.ALWAYS),
+        (1, Lending.NEVER),
     }
 
     source.requests.clear()
@@ -28,7 +29,7 @@ async def test_each_prompts_ticket_reaches_all_its_choices(http, source, field):
     decoded = (await http.post(COMPLETIONS, json=PROMPTS | {field: carried})).json()
     assert "kv_transfer_params" not in decoded
     assert sorted(each.ticket for each in source.requests) == [b"\5\xff", b"\5\xff", b"\7", b"\7"]
-    assert all(each.ticket == bytes(each.prompt) and not each.lend for each in source.requests)
+    assert all(each.ticket == bytes(each.prompt) for each in source.requests)
 
 
 async def test_foreign_parameters_mean_no_ticket(http, source):
@@ -40,4 +41,11 @@ async def test_foreign_parameters_mean_no_ticket(http, source):
             "/v1/chat/completions", json={"messages": HELLO} | added | foreign
         )
         assert response.status_code == 200
-    assert not any(each.ticket or each.lend for each in source.requests)
+    assert not any(each.ticket for each in source.requests)
+    assert {each.lend for each in source.requests} == {Lending.NEVER}
+
+
+async def test_a_one_token_answer_may_be_a_routers_first_leg(http, source):
+    for stream in (False, True):
+        await http.post(COMPLETIONS, json={"prompt": "x", "max_tokens": 1, "stream": stream})
+    assert [each.lend for each in source.requests] == [Lending.IF_PREFILL, Lending.NEVER]

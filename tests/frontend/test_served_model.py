@@ -60,7 +60,9 @@ async def test_chats_are_encoded_as_by_transformers(folder, template):
     turns = [Message("user", "<b>é語</b> 123"), Message("assistant", " 🦩\n"), Message("user", "")]
     for messages in (turns, [Message("system", "Be brief. " * 200), *turns]):
         expected = reference.apply_chat_template(
-            [turn._asdict() for turn in messages], add_generation_prompt=True, return_dict=True
+            [{"role": turn.role, "content": turn.content} for turn in messages],
+            add_generation_prompt=True,
+            return_dict=True,
         )
         assert await encode(model, Chat(messages)) == expected["input_ids"]
 

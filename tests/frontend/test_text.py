@@ -15,14 +15,19 @@ from tests.frontend.serving import HELLO, answer, ids_of, smollm
 
 
 def pieces(vocabulary, ids):
-    detokenizer = Detokenizer(vocabulary)
+    detokenizer = Detokenizer(vocabulary, vocabulary.special_ids)
     return [*map(detokenizer.push, ids), detokenizer.flush()]
+
+
+def new_choice(sequence, stop=()):
+    vocabulary = smollm().vocabulary
+    return Choice(0, sequence, Detokenizer(vocabulary, vocabulary.special_ids), StopScanner(stop))
 
 
 def deltas(ids, stop=(), batch_size=1, min_tokens=0):
     """Of a sequence that reaches max_tokens with the last of `ids`."""
     sequence = SequenceRequest("id", [1], Sampling(len(ids), min_tokens=min_tokens))
-    choice = Choice(0, sequence, stop, smollm().vocabulary)
+    choice = new_choice(sequence, stop)
     tokens = [Token(id_, position) for position, id_ in enumerate(ids, 1)]
     tokens[-1] = tokens[-1]._replace(finish_reason=FinishReason.LENGTH)
     result = []
@@ -118,7 +123,7 @@ def test_stop_strings_wait_for_min_tokens():
 
 
 def test_a_repeated_position_is_never_delivered():
-    choice = Choice(0, SequenceRequest("id", [1], Sampling(9)), (), smollm().vocabulary)
+    choice = new_choice(SequenceRequest("id", [1], Sampling(9)))
     choice.advance(TokenBatch([Token(100, 1)]))
     with pytest.raises(RuntimeError, match="position 1 in place of 2"):
         choice.advance(TokenBatch([Token(100, 1)]))

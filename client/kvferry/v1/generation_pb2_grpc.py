@@ -40,6 +40,16 @@ class GenerationServiceStub:
                 request_serializer=kvferry_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=kvferry_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/kvferry.v1.GenerationService/Tokenize',
+                request_serializer=kvferry_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=kvferry_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/kvferry.v1.GenerationService/Detokenize',
+                request_serializer=kvferry_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=kvferry_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class GenerationServiceServicer:
@@ -47,10 +57,24 @@ class GenerationServiceServicer:
     """
 
     def Generate(self, request, context):
-        """Streams the answer to one prompt. The call's deadline and its cancellation reach every worker.
+        """Streams the answers to a request. The call's deadline and its cancellation reach every worker.
 
         Errors: INVALID_ARGUMENT names the field and its limit; NOT_FOUND means another model is
         served; UNAVAILABLE means no worker can take the request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The token ids that Generate would continue. It needs no worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """The text of token ids, special tokens included. It needs no worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -63,6 +87,16 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=kvferry_dot_v1_dot_generation__pb2.GenerateRequest.FromString,
                     response_serializer=kvferry_dot_v1_dot_generation__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=kvferry_dot_v1_dot_generation__pb2.TokenizeRequest.FromString,
+                    response_serializer=kvferry_dot_v1_dot_generation__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=kvferry_dot_v1_dot_generation__pb2.DetokenizeRequest.FromString,
+                    response_serializer=kvferry_dot_v1_dot_generation__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -93,6 +127,60 @@ class GenerationService:
             '/kvferry.v1.GenerationService/Generate',
             kvferry_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
             kvferry_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvferry.v1.GenerationService/Tokenize',
+            kvferry_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
+            kvferry_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvferry.v1.GenerationService/Detokenize',
+            kvferry_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+            kvferry_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

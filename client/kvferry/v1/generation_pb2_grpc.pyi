@@ -34,11 +34,15 @@ class GenerationServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> GenerationServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]
-    """Streams the answer to one prompt. The call's deadline and its cancellation reach every worker.
+    """Streams the answers to a request. The call's deadline and its cancellation reach every worker.
 
     Errors: INVALID_ARGUMENT names the field and its limit; NOT_FOUND means another model is
     served; UNAVAILABLE means no worker can take the request.
     """
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]
+    """The token ids that Generate would continue. It needs no worker."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]
+    """The text of token ids, special tokens included. It needs no worker."""
 
 @_typing.type_check_only
 class GenerationServiceAsyncStub(GenerationServiceStub):
@@ -46,11 +50,15 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Streams the answer to one prompt. The call's deadline and its cancellation reach every worker.
+    """Streams the answers to a request. The call's deadline and its cancellation reach every worker.
 
     Errors: INVALID_ARGUMENT names the field and its limit; NOT_FOUND means another model is
     served; UNAVAILABLE means no worker can take the request.
     """
+    Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """The token ids that Generate would continue. It needs no worker."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """The text of token ids, special tokens included. It needs no worker."""
 
 class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates text."""
@@ -61,10 +69,26 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_generation_pb2.GenerateResponse], _abc.AsyncIterator[_generation_pb2.GenerateResponse]]:
-        """Streams the answer to one prompt. The call's deadline and its cancellation reach every worker.
+        """Streams the answers to a request. The call's deadline and its cancellation reach every worker.
 
         Errors: INVALID_ARGUMENT names the field and its limit; NOT_FOUND means another model is
         served; UNAVAILABLE means no worker can take the request.
         """
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _generation_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.TokenizeResponse, _abc.Awaitable[_generation_pb2.TokenizeResponse]]:
+        """The token ids that Generate would continue. It needs no worker."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _generation_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.DetokenizeResponse, _abc.Awaitable[_generation_pb2.DetokenizeResponse]]:
+        """The text of token ids, special tokens included. It needs no worker."""
 
 def add_GenerationServiceServicer_to_server(servicer: GenerationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

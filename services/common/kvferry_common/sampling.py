@@ -33,6 +33,8 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: str = ""
+    """What the answer must match, in llguidance's Lark syntax."""
 
     def __post_init__(self) -> None:
         _check_range("max_tokens", self.max_tokens, 1, _INT32_MAX)
@@ -41,6 +43,7 @@ class Sampling:
         _check_range("min_p", self.min_p, 0, 1)
         _check_range("seed", self.seed, -(2**63), 2**63 - 1)
         _check_range("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
+        _check_range("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_LOGPROBS)
         _check_range("presence_penalty", self.presence_penalty, -2, 2)
         _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
         _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)

@@ -2,11 +2,20 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple, Protocol
 
 from kvferry.v1 import admin_pb2
 from kvferry_common.sampling import Sampling
+
+
+class Lending(Enum):
+    """When to give an outside router a ticket for the prompt's KV. Only a worker ever does."""
+
+    NEVER = auto()
+    IF_PREFILL = auto()
+    """The request does not ask, but looks like the first leg of a router that never does."""
+    ALWAYS = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,15 +27,16 @@ class SequenceRequest:
     sampling: Sampling
     generated: Sequence[int] = ()
     cache_salt: str = ""
-    lend: bool = False
-    """Whether an outside router wants a ticket for the prompt's KV. Only a worker gives one."""
+    lend: Lending = Lending.NEVER
     ticket: bytes = b""
-    """What such a router got from another worker. It may be anything."""
+    """What an outside router got from another worker. It may be anything."""
 
 
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"
+    """A stop after calls of tools, which only the front end can tell."""
 
 
 class Logprobs(NamedTuple):

@@ -11,6 +11,7 @@ FINISH_REASON_TO_PROTO = {
     None: generation_pb2.FINISH_REASON_UNSPECIFIED,
     FinishReason.STOP: generation_pb2.FINISH_REASON_STOP,
     FinishReason.LENGTH: generation_pb2.FINISH_REASON_LENGTH,
+    FinishReason.TOOL_CALLS: generation_pb2.FINISH_REASON_TOOL_CALLS,
 }
 _FINISH_REASON_FROM_PROTO = {number: reason for reason, number in FINISH_REASON_TO_PROTO.items()}
 
@@ -26,6 +27,7 @@ _SCALAR_SAMPLING_FIELDS = (
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
+    "grammar",
 )
 
 
@@ -38,6 +40,7 @@ def sequence_to_proto(request: SequenceRequest) -> sequence_pb2.Sequence:
         cache_salt=request.cache_salt,
         sampling=sequence_pb2.Sampling(
             logprobs=sampling.logprobs,
+            prompt_logprobs=sampling.prompt_logprobs,
             stop_token_ids=sampling.stop_token_ids,
             logit_bias=sampling.logit_bias,
             **{name: getattr(sampling, name) for name in _SCALAR_SAMPLING_FIELDS},
@@ -54,6 +57,9 @@ def sequence_from_proto(message: sequence_pb2.Sequence) -> SequenceRequest:
         cache_salt=message.cache_salt,
         sampling=Sampling(
             logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+            prompt_logprobs=(
+                sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None
+            ),
             stop_token_ids=frozenset(sampling.stop_token_ids),
             logit_bias=dict(sampling.logit_bias),
             **{name: getattr(sampling, name) for name in _SCALAR_SAMPLING_FIELDS},
@@ -77,6 +83,9 @@ def batch_to_proto(batch: TokenBatch) -> sequence_pb2.TokenBatch:
                 position=token.position,
                 logprobs=logprobs_to_proto(token.logprobs) if token.logprobs else None,
                 finish_reason=FINISH_REASON_TO_PROTO[token.finish_reason],
+                prompt_logprobs=(
+                    map(logprobs_to_proto, token.prompt_logprobs) if token.prompt_logprobs else None
+                ),
             )
             for token in batch.tokens
         ],
@@ -90,6 +99,7 @@ def batch_from_proto(message: sequence_pb2.TokenBatch) -> TokenBatch:
             token.position,
             _logprobs_from_proto(token.logprobs) if token.HasField("logprobs") else None,
             _FINISH_REASON_FROM_PROTO[token.finish_reason],
+            tuple(map(_logprobs_from_proto, scored)) if (scored := token.prompt_logprobs) else (),
         )
         for token in message.tokens
     ]

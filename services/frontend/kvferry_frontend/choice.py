@@ -1,23 +1,25 @@
-"""One answer to one prompt: tokens in, text out."""
+"""One answer to one prompt: tokens in; text, reasoning and calls of tools out."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvferry_common.tokens import FinishReason, Logprobs, SequenceRequest, TokenBatch
+from kvferry_frontend.echo import Echo
 from kvferry_frontend.text.detokenizer import Detokenizer
+from kvferry_frontend.text.reasoning import ReasoningSplitter
 from kvferry_frontend.text.stop_strings import StopScanner
-from kvferry_frontend.text.vocabulary import Vocabulary
+from kvferry_frontend.text.tool_parser import CallDelta, ToolParser
 
 
 class ScoredToken(NamedTuple):
     id: int
     text_offset: int
-    """Characters of the answer that come before this token."""
+    """Characters of the text that come before this token."""
     logprobs: Logprobs
 
 
 class Delta(NamedTuple):
-    """What a choice has gained. The text lags while a character or a stop string is open."""
+    """What a choice has gained. The text lags while a character, a stop string or a tag is open."""
 
     choice: int
     text: str
@@ -25,21 +27,39 @@ class Delta(NamedTuple):
     scores: Sequence[ScoredToken]
     """One for each token, if logprobs were asked for."""
     finish_reason: FinishReason | None
+    reasoning: str = ""
+    tool_calls: Sequence[CallDelta] = ()
+    echo: Echo | None = None
+    """In a choice's first delta, whose text then begins with the echo's."""
 
 
 class Choice:
     def __init__(
-        self, index: int, sequence: SequenceRequest, stop: Sequence[str], vocabulary: Vocabulary
+        self,
+        index: int,
+        sequence: SequenceRequest,
+        detokenizer: Detokenizer,
+        scanner: StopScanner,
+        *,
+        splitter: ReasoningSplitter | None = None,
+        tool_parser: ToolParser | None = None,
+        echo: Echo | None = None,
+        echo_only: bool = False,
     ) -> None:
+        """With `echo_only`, the one token that a source has to generate is dropped."""
         self.index = index
         self.sequence = sequence
         self.completion_tokens = 0
         self.cached_tokens = 0
         self.ticket = b""
         self.finish_reason: FinishReason | None = None
-        self._detokenizer = Detokenizer(vocabulary)
-        self._scanner = StopScanner(stop)
-        self._chars = 0
+        self._detokenizer = detokenizer
+        self._scanner = scanner
+        self._splitter = splitter
+        self._tool_parser = tool_parser
+        self._echo = echo
+        self._echo_only = echo_only
+        self._chars = len(echo.text) if echo else 0
 
     @property
     def cut_short(self) -> bool:
@@ -47,9 +67,23 @@ class Choice:
         return self._scanner.found
 
     def advance(self, batch: TokenBatch) -> Delta:
+        if self.completion_tokens:
+            return self._read(batch)
+        self.cached_tokens, self.ticket = batch.cached_tokens, batch.ticket
+        if not self._echo:
+            return self._read(batch)
+        if self.sequence.sampling.prompt_logprobs is not None:
+            self._echo.logprobs = batch.tokens[0].prompt_logprobs
+            if len(self._echo.logprobs) != len(self.sequence.prompt) - 1:
+                raise RuntimeError("the source did not score the whole prompt")
+        if self._echo_only:
+            self.finish_reason = FinishReason.LENGTH
+            batch = TokenBatch(())
+        delta = self._read(batch)
+        return delta._replace(text=self._echo.text + delta.text, echo=self._echo)
+
+    def _read(self, batch: TokenBatch) -> Delta:
         """Takes a token at a time, so that the answer does not depend on how they were batched."""
-        if not self.completion_tokens:
-            self.cached_tokens, self.ticket = batch.cached_tokens, batch.ticket
         text, token_ids, scores = "", [], []
         for token_id, position, logprobs, finish_reason, _ in batch.tokens:
             expected = len(self.sequence.prompt) + self.completion_tokens
@@ -62,7 +96,15 @@ class Choice:
             text += self._release(token_id, finish_reason)
             if self.finish_reason:
                 break
-        return Delta(self.index, text, token_ids, scores, self.finish_reason)
+        reasoning = ""
+        calls: Sequence[CallDelta] = ()
+        if self._splitter:
+            reasoning, text = self._splitter.push(text, last=bool(self.finish_reason))
+        if self._tool_parser:
+            text, calls = self._tool_parser.push(text, last=bool(self.finish_reason))
+            if self._tool_parser.calls and self.finish_reason is FinishReason.STOP:
+                self.finish_reason = FinishReason.TOOL_CALLS
+        return Delta(self.index, text, token_ids, scores, self.finish_reason, reasoning, calls)
 
     def _release(self, token_id: int, finish_reason: FinishReason | None) -> str:
         text = "" if finish_reason is FinishReason.STOP else self._detokenizer.push(token_id)

@@ -10,7 +10,7 @@ import grpc
 from kvferry_common.errors import RequestError
 from kvferry_common.tokens import TokenSource
 from kvferry_frontend.choice import Choice, Delta, Usage, total_usage
-from kvferry_frontend.planning import plan_sequences
+from kvferry_frontend.planning import plan_choices
 from kvferry_frontend.report import Report, token_gaps
 from kvferry_frontend.request import GenerationRequest
 from kvferry_frontend.served_model import ServedModel
@@ -58,11 +58,7 @@ class Job:
 
         Nothing is queued here: a choice reads its next tokens only after `emit` has returned.
         """
-        sequences = await plan_sequences(self._request_id, request, self._model, self._source)
-        self.choices = [
-            Choice(index, sequence, request.stop, self._model.vocabulary)
-            for index, sequence in enumerate(sequences)
-        ]
+        self.choices = await plan_choices(self._request_id, request, self._model, self._source)
         if len(self.choices) == 1:
             await self._drive(self.choices[0], asyncio.Event(), emit, deadline)
             return

@@ -1,18 +1,29 @@
 """Checks a request and fills in its defaults, which leaves one sequence for each choice."""
 
+import asyncio
 import secrets
 from dataclasses import replace
 
 from kvferry_common.errors import InvalidRequestError, NotFoundError
 from kvferry_common.sampling import Sampling
-from kvferry_common.tokens import SequenceRequest, TokenSource
+from kvferry_common.tokens import Lending, SequenceRequest, TokenSource
+from kvferry_frontend.choice import Choice
+from kvferry_frontend.echo import Echo, echo_of
+from kvferry_frontend.grammar import write_grammar
 from kvferry_frontend.prompts import Limit, encode_prompt
-from kvferry_frontend.request import GenerationRequest
+from kvferry_frontend.request import Chat, GenerationRequest
+from kvferry_frontend.request_checks import check_request
 from kvferry_frontend.served_model import ServedModel
-from kvferry_frontend.text.stop_strings import check_stop_strings
-
-MAX_CHOICES = 128
-MAX_CACHE_SALT_CHARS = 1024
+from kvferry_frontend.text.detokenizer import Detokenizer
+from kvferry_frontend.text.reasoning import (
+    THINK_CLOSING,
+    THINK_OPENING,
+    ReasoningSplitter,
+    Thinking,
+    thinking_after,
+)
+from kvferry_frontend.text.stop_strings import StopScanner
+from kvferry_frontend.text.tool_parser import ToolParser
 
 
 def check_model_name(model: ServedModel, name: str) -> None:
@@ -22,63 +33,63 @@ def check_model_name(model: ServedModel, name: str) -> None:
         )
 
 
-async def plan_sequences(
+async def plan_choices(
     request_id: str, request: GenerationRequest, model: ServedModel, source: TokenSource
-) -> list[SequenceRequest]:
-    """In the order of the answer's choices: all those of the first prompt, then the next's."""
+) -> list[Choice]:
+    """In the answer's order: all those of the first prompt, then the next's."""
     check_model_name(model, request.model)
-    _check_sizes(request)
-    sampling = _shared_sampling(request, model)
+    check_request(request)
+    shared = _shared_sampling(request, model)
     limit = min(
         Limit(model.max_model_len, "the context"),
         Limit(source.max_sequence_tokens, "a worker's KV pool"),
         key=lambda candidate: candidate.tokens,
     )
-    alone = len(request.prompts) == request.n == 1
-    sequences: list[SequenceRequest] = []
-    for index, prompt in enumerate(request.prompts):
-        ids = await encode_prompt(model, prompt, request.names.prompt, limit)
-        max_tokens = _max_tokens(request, sampling.min_tokens, len(ids), limit)
-        for choice in range(request.n):
-            sequences.append(
-                SequenceRequest(
-                    request_id=request_id if alone else f"{request_id}-{len(sequences)}",
-                    prompt=ids,
-                    sampling=replace(sampling, max_tokens=max_tokens, choice=choice),
-                    cache_salt=request.cache_salt,
-                    lend=request.lend and not choice,
-                    ticket=request.tickets[index] if request.tickets else b"",
-                )
+    prompts = [
+        await encode_prompt(model, each, request.names.prompt, limit, request.add_special_tokens)
+        for each in request.prompts
+    ]
+    thinking = Thinking.OVER
+    if model.splits_reasoning and isinstance(request.prompts[0], Chat):
+        thinking = thinking_after(prompts[0], model.vocabulary)
+    if grammar := await write_grammar(request, model, thinking):
+        ends = shared.stop_token_ids | model.eos_token_ids
+        shared = replace(shared, grammar=grammar, stop_token_ids=ends)
+
+    alone = len(prompts) == request.n == 1
+    choices: list[Choice] = []
+    for index, (prompt, ids) in enumerate(zip(request.prompts, prompts, strict=True)):
+        max_tokens = _max_tokens(request, model, shared.min_tokens, len(ids), limit)
+        # Nothing may follow a grammar's end, so the answer can only put that end off.
+        min_tokens = max_tokens if grammar and request.ignore_eos else shared.min_tokens
+        echo = await asyncio.to_thread(echo_of, model, prompt, ids) if request.echo else None
+        for number in range(request.n):
+            scores = request.echo and not number and request.logprobs is not None
+            sequence = SequenceRequest(
+                request_id=request_id if alone else f"{request_id}-{len(choices)}",
+                prompt=ids,
+                sampling=replace(
+                    shared,
+                    max_tokens=max_tokens,
+                    min_tokens=min_tokens,
+                    choice=number,
+                    prompt_logprobs=request.logprobs if scores else None,
+                ),
+                cache_salt=request.cache_salt,
+                lend=Lending.NEVER if number else request.lend,
+                ticket=request.tickets[index] if request.tickets else b"",
             )
-    return sequences
-
-
-def _check_sizes(request: GenerationRequest) -> None:
-    if not 1 <= request.n <= MAX_CHOICES:
-        raise InvalidRequestError(f"n must be between 1 and {MAX_CHOICES}, not {request.n}", "n")
-    if len(request.prompts) * request.n > MAX_CHOICES:
-        raise InvalidRequestError(
-            f"prompt holds {len(request.prompts)} prompts and n is {request.n}, "
-            f"but a request may have at most {MAX_CHOICES} choices",
-            "prompt",
-        )
-    if request.max_tokens is not None and request.max_tokens < 1:
-        field = request.names.max_tokens
-        raise InvalidRequestError(f"{field} must be at least 1, not {request.max_tokens}", field)
-    if len(request.cache_salt) > MAX_CACHE_SALT_CHARS:
-        raise InvalidRequestError(
-            f"cache_salt may have at most {MAX_CACHE_SALT_CHARS} characters", "cache_salt"
-        )
-    check_stop_strings(request.stop)
+            choices.append(_choice(len(choices), sequence, request, model, thinking, echo))
+    return choices
 
 
 def _shared_sampling(request: GenerationRequest, model: ServedModel) -> Sampling:
-    """All but `max_tokens` and `choice`, so that a bad value is refused before tokenizing."""
-    settings = {"seed": secrets.randbits(63), **request.settings}
+    """What no prompt affects, so that a bad value is refused before tokenizing."""
+    settings = {"seed": secrets.randbits(63), **model.defaults.settings, **request.settings}
     if settings.get("top_k") == -1:  # vLLM's other way to keep every token.
         settings["top_k"] = 0
-    if request.lend and request.max_tokens and settings.get("min_tokens", 0) > request.max_tokens:
-        settings["min_tokens"] = request.max_tokens  # A router has lowered only the maximum.
+    if request.lend is Lending.ALWAYS and request.max_tokens:  # A router lowers only the maximum.
+        settings["min_tokens"] = min(settings.get("min_tokens", 0), request.max_tokens)
     eos_token_ids = frozenset() if request.ignore_eos else model.eos_token_ids
     sampling = Sampling(
         max_tokens=model.max_model_len,
@@ -91,11 +102,16 @@ def _shared_sampling(request: GenerationRequest, model: ServedModel) -> Sampling
 
 
 def _max_tokens(
-    request: GenerationRequest, min_tokens: int, prompt_tokens: int, limit: Limit
+    request: GenerationRequest,
+    model: ServedModel,
+    min_tokens: int,
+    prompt_tokens: int,
+    limit: Limit,
 ) -> int:
     room = limit.tokens - prompt_tokens
     if request.max_tokens is None:
-        return min(room, max(request.default_max_tokens or room, min_tokens))
+        default = request.default_max_tokens or model.defaults.max_tokens or room
+        return min(room, max(default, min_tokens))
     if request.max_tokens > room:
         field = request.names.max_tokens
         raise InvalidRequestError(
@@ -103,4 +119,34 @@ def _max_tokens(
             f"the prompt has {prompt_tokens} tokens and {limit}",
             field,
         )
-    return request.max_tokens
+    return request.max_tokens or 1
+
+
+def _choice(
+    index: int,
+    sequence: SequenceRequest,
+    request: GenerationRequest,
+    model: ServedModel,
+    thinking: Thinking,
+    echo: Echo | None,
+) -> Choice:
+    vocabulary, tool_format = model.vocabulary, model.tool_format
+    hidden = vocabulary.special_ids if request.skip_special_tokens else frozenset()
+    splitter = tool_parser = None
+    if thinking is not Thinking.OVER:
+        splitter = ReasoningSplitter(thinking)
+        hidden -= vocabulary.ids_of_tags(THINK_OPENING, THINK_CLOSING)
+    if tools := request.callable_tools:
+        tool_parser = ToolParser(tool_format, {tool.name for tool in tools})
+        hidden -= vocabulary.ids_of_tags(tool_format.opening, tool_format.closing)
+        hidden |= vocabulary.ids_of_tags(tool_format.announcement)
+    return Choice(
+        index,
+        sequence,
+        Detokenizer(vocabulary, hidden),
+        StopScanner(request.stop, shown=request.include_stop_str_in_output),
+        splitter=splitter,
+        tool_parser=tool_parser,
+        echo=echo,
+        echo_only=request.max_tokens == 0,
+    )

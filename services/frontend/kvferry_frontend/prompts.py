@@ -1,4 +1,4 @@
-"""Turns a prompt into token ids that the model can continue."""
+"""Turns a prompt into token ids that the model can continue, and ids back into text."""
 
 import asyncio
 from collections.abc import Sequence
@@ -27,18 +27,20 @@ class Limit(NamedTuple):
 
 
 async def encode_prompt(
-    model: ServedModel, prompt: Prompt, field: str, limit: Limit
+    model: ServedModel,
+    prompt: Prompt,
+    field: str,
+    limit: Limit,
+    add_special_tokens: bool | None = None,
 ) -> Sequence[int]:
     """Leaves room for at least one token of answer, or raises InvalidRequestError."""
-    if not (prompt.messages if isinstance(prompt, Chat) else prompt):
+    if not prompt:
         raise InvalidRequestError(f"{field} must not be empty", field)
     ids: Sequence[int]
-    if not isinstance(prompt, str | Chat):
-        ids = prompt
-    elif _approximate_chars(prompt) <= _INLINE_CHARS:
-        ids = _tokenize(model, prompt, field, limit)
+    if isinstance(prompt, str | Chat):
+        ids = await tokenize(model, prompt, field, add_special_tokens)
     else:
-        ids = await asyncio.to_thread(_tokenize, model, prompt, field, limit)
+        ids = prompt
     if not ids:
         raise InvalidRequestError(f"{field} must have at least 1 token", field)
     if len(ids) >= limit.tokens:
@@ -47,28 +49,53 @@ async def encode_prompt(
     return ids
 
 
-def _approximate_chars(prompt: str | Chat) -> int:
+async def tokenize(
+    model: ServedModel, prompt: str | Chat, field: str, add_special_tokens: bool | None
+) -> list[int]:
+    if add_special_tokens is None:
+        add_special_tokens = isinstance(prompt, str)  # A template writes its own.
+    if _is_short(prompt):
+        return _tokenize(model, prompt, field, add_special_tokens)
+    return await asyncio.to_thread(_tokenize, model, prompt, field, add_special_tokens)
+
+
+async def detokenize(model: ServedModel, ids: Sequence[int], field: str) -> str:
+    if ids:
+        check_token_ids(field, (min(ids), max(ids)), model.vocab_size)
+    decode = model.tokenizer.decode_batch
+    texts: list[str] = await asyncio.to_thread(decode, [list(ids)], skip_special_tokens=False)
+    return texts[0]
+
+
+def _is_short(prompt: str | Chat) -> bool:
     if isinstance(prompt, str):
-        return len(prompt)
-    return sum(len(message.content) + _CHARS_PER_MESSAGE for message in prompt.messages)
+        return len(prompt) <= _INLINE_CHARS
+    if prompt.tools or prompt.template_kwargs or any(each.tool_calls for each in prompt.messages):
+        return False
+    sizes = (len(each.content) + len(each.reasoning) + len(each.name) for each in prompt.messages)
+    return sum(sizes) + len(prompt.messages) * _CHARS_PER_MESSAGE <= _INLINE_CHARS
 
 
-def _tokenize(model: ServedModel, prompt: str | Chat, field: str, limit: Limit) -> list[int]:
+def _tokenize(
+    model: ServedModel, prompt: str | Chat, field: str, add_special_tokens: bool
+) -> list[int]:
     if isinstance(prompt, str):
         text = prompt
+    elif not prompt.messages:
+        raise InvalidRequestError(f"{field} must not be empty", field)
     elif model.chat_template:
-        text = model.chat_template.render(prompt.messages)
+        text = model.chat_template.render(prompt)
     else:
         raise InvalidRequestError(
-            f"{field} cannot be used: {model.name} has no chat template, so send plain text", field
+            f"{field} cannot be used: {model.name} has no chat template, "
+            "so send plain text or start the server with --chat-template",
+            field,
         )
     # Tokenizing takes far more memory than the text does, so a hopeless prompt is not tried.
-    if len(text) > limit.tokens * model.longest_token_chars:
-        raise _too_long(field, f"{len(text)} characters", limit)
-    # A template writes its own special tokens. Only the batch calls release the GIL.
-    [encoding] = model.tokenizer.encode_batch_fast(
-        [text], add_special_tokens=isinstance(prompt, str)
-    )
+    if len(text) > model.max_model_len * model.longest_token_chars:
+        raise _too_long(field, f"{len(text)} characters", Limit(model.max_model_len, "the context"))
+    # Only the batch calls release the GIL.
+    [encoding] = model.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     ids: list[int] = encoding.ids
     return ids
 

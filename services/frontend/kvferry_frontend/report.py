@@ -98,7 +98,7 @@ class Report:
         token_gaps.open_requests -= 1
         _requests.add(1, {**self._labels, "outcome": outcome})
         _duration.record(duration_s, {"outcome": outcome})
-        if usage.completion_tokens:
+        if self._first_token_s is not None:
             _tokens.add(usage.prompt_tokens, {"type": "prompt"})
             _tokens.add(usage.cached_tokens, {"type": "cached"})
             _tokens.add(usage.completion_tokens, {"type": "completion"})

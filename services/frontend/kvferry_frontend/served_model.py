@@ -7,7 +7,11 @@ from tokenizers import Tokenizer
 
 from kvferry_common.errors import StartupError
 from kvferry_common.model_files import ModelFiles
-from kvferry_frontend.text.chat_template import ChatTemplate, read_template_source
+from kvferry_frontend.generation_defaults import GenerationDefaults
+from kvferry_frontend.settings import ChatSettings
+from kvferry_frontend.text.chat_template import ChatTemplate
+from kvferry_frontend.text.template_source import read_template_source
+from kvferry_frontend.text.tool_format import HERMES, ToolFormat
 from kvferry_frontend.text.vocabulary import Vocabulary
 
 
@@ -21,10 +25,23 @@ class ServedModel:
     vocabulary: Vocabulary
     longest_token_chars: int
     chat_template: ChatTemplate | None
+    splits_reasoning: bool
+    defaults: GenerationDefaults
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        return self.chat_template.tool_format if self.chat_template else HERMES
 
     @classmethod
-    def load(cls, files: ModelFiles, name: str, max_model_len: int | None) -> Self:
+    def load(
+        cls,
+        files: ModelFiles,
+        name: str,
+        max_model_len: int | None,
+        chat: ChatSettings | None = None,
+    ) -> Self:
         """Raises StartupError."""
+        chat = chat or ChatSettings()
         context_length = files.context_length(max_model_len)
         vocab_size = files.config_size("vocab_size")
         tokenizer = _read_tokenizer(files)
@@ -33,7 +50,8 @@ class ServedModel:
         if "eos_token" in special_tokens:
             # A chat model's turn may end with a token that only its tokenizer names.
             eos_token_ids.append(tokenizer.token_to_id(special_tokens["eos_token"]))
-        template = read_template_source(files)
+        source = read_template_source(files, chat.template)
+        template = ChatTemplate(source, special_tokens, chat.tool_call_parser) if source else None
         return cls(
             name=name,
             max_model_len=context_length,
@@ -44,7 +62,9 @@ class ServedModel:
             tokenizer=tokenizer,
             vocabulary=Vocabulary(tokenizer),
             longest_token_chars=max(map(len, tokenizer.get_vocab())),
-            chat_template=ChatTemplate(template, special_tokens) if template else None,
+            chat_template=template,
+            splits_reasoning=chat.reasoning_parser is not None,
+            defaults=GenerationDefaults.read(files),
         )
 
 

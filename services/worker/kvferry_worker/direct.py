@@ -13,7 +13,7 @@ from contextlib import ExitStack, aclosing
 from kvferry.v1 import admin_pb2
 from kvferry_common.errors import UnavailableError
 from kvferry_common.fleet import Role
-from kvferry_common.tokens import SequenceRequest, TokenBatch
+from kvferry_common.tokens import Lending, SequenceRequest, TokenBatch
 from kvferry_worker.leases import Lease
 from kvferry_worker.worker import Worker
 
@@ -61,7 +61,9 @@ class DirectSource:
                 yield batch
 
     def _wants_ticket(self, request: SequenceRequest) -> bool:
-        return request.lend or (self._worker.role is Role.PREFILL and not request.sampling.choice)
+        if request.lend is Lending.IF_PREFILL:
+            return self._worker.role is Role.PREFILL
+        return request.lend is Lending.ALWAYS
 
     def _takes_tickets(self) -> bool:
         """Any client can send one, so a ticket that anyone could have made is worth nothing."""

@@ -10,6 +10,7 @@ from kvferry_frontend.choice import Delta, ScoredToken, Usage
 from kvferry_frontend.http.bodies import Body
 from kvferry_frontend.http.kv_transfer import write_params
 from kvferry_frontend.served_model import ServedModel
+from kvferry_frontend.text.tool_parser import CallDelta
 
 Json = dict[str, Any]
 
@@ -30,6 +31,7 @@ class Answer(ABC):
     def __init__(self, request_id: str, model: ServedModel, body: Body) -> None:
         self._vocabulary = model.vocabulary
         self._with_token_ids = body.return_token_ids
+        self._with_logprobs = body.logprobs is not None and body.logprobs is not False
         self._head = {
             "id": f"{self._id_prefix}-{request_id}",
             "object": self._chunk_object,
@@ -40,8 +42,11 @@ class Answer(ABC):
         constant = {**self._head, "usage": None} if body.include_usage else self._head
         self._chunk_start = to_json(constant).removesuffix("}") + ',"choices":['
 
-    def chunk(self, delta: Delta) -> str:
-        return f"{self._chunk_start}{to_json(self._choice(delta, self._chunk_text(delta)))}]}}"
+    def chunk(self, delta: Delta, usage: Usage | None) -> str:
+        choice = self._choice(delta, self._chunk_text(delta))
+        if usage:
+            return to_json({**self._head, "choices": [choice], "usage": _usage(usage)})
+        return f"{self._chunk_start}{to_json(choice)}]}}"
 
     def usage_chunk(self, usage: Usage) -> str:
         return to_json({**self._head, "choices": [], "usage": _usage(usage)})
@@ -62,7 +67,7 @@ class Answer(ABC):
         choice = {
             "index": delta.choice,
             **text,
-            "logprobs": self._logprobs(delta.scores) if delta.scores else None,
+            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
             "finish_reason": delta.finish_reason,
         }
         if self._with_token_ids:
@@ -76,7 +81,7 @@ class Answer(ABC):
     def _chunk_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, scores: Sequence[ScoredToken]) -> Json: ...
+    def _logprobs(self, delta: Delta) -> Json: ...
 
 
 class CompletionAnswer(Answer):
@@ -88,7 +93,16 @@ class CompletionAnswer(Answer):
 
     _chunk_text = _whole_text
 
-    def _logprobs(self, scores: Sequence[ScoredToken]) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
+        if not (echo := delta.echo):
+            return self._columns(delta.scores)
+        # Nothing predicts the first token.
+        first = [self._vocabulary.label(echo.token_ids[0])], [None], [None], [0]
+        rest = map(ScoredToken, echo.token_ids[1:], echo.text_offsets[1:], echo.logprobs)
+        columns = self._columns([*rest, *delta.scores])
+        return {name: head + columns[name] for name, head in zip(columns, first, strict=True)}
+
+    def _columns(self, scores: Sequence[ScoredToken]) -> Json:
         label = self._vocabulary.label
         return {
             "tokens": [label(score.id) for score in scores],
@@ -112,18 +126,21 @@ class ChatAnswer(Answer):
         self._begun: set[int] = set()
 
     def _whole_text(self, delta: Delta) -> Json:
-        return {"message": {"role": "assistant", "content": delta.text, "refusal": None}}
+        message = {"role": "assistant", **_message(delta), "refusal": None}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return {"message": message}
 
     def _chunk_text(self, delta: Delta) -> Json:
         if delta.choice in self._begun:
-            return {"delta": {"content": delta.text}}
+            return {"delta": _message(delta)}
         self._begun.add(delta.choice)
-        return {"delta": {"role": "assistant", "content": delta.text}}
+        return {"delta": {"role": "assistant", **_message(delta)}}
 
-    def _logprobs(self, scores: Sequence[ScoredToken]) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         content = [
             {**self._entry(id_, chosen), "top_logprobs": [self._entry(*other) for other in top]}
-            for id_, _, (chosen, top) in scores
+            for id_, _, (chosen, top) in delta.scores
         ]
         return {"content": content, "refusal": None}
 
@@ -135,8 +152,35 @@ class ChatAnswer(Answer):
         }
 
 
+def _message(delta: Delta) -> Json:
+    message: Json = {"content": delta.text}
+    if delta.reasoning:  # Clients know it by either name.
+        message["reasoning"] = message["reasoning_content"] = delta.reasoning
+    if delta.tool_calls:
+        message["content"] = delta.text or None
+        message["tool_calls"] = list(map(_call, delta.tool_calls))
+    return message
+
+
+def _call(call: CallDelta) -> Json:
+    if not call.id:
+        return {"index": call.position, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.position, "id": call.id, "type": "function", "function": function}
+
+
 def _join(deltas: Sequence[Delta]) -> Delta:
+    calls: dict[int, list[CallDelta]] = {}
+    for delta in deltas:
+        for piece in delta.tool_calls:
+            calls.setdefault(piece.position, []).append(piece)
     return deltas[-1]._replace(
+        echo=deltas[0].echo,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=[
+            pieces[0]._replace(arguments="".join(piece.arguments for piece in pieces))
+            for pieces in calls.values()
+        ],
         text="".join(delta.text for delta in deltas),
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
         scores=[score for delta in deltas for score in delta.scores],

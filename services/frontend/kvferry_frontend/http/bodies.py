@@ -1,63 +1,63 @@
 """OpenAI's request bodies. Types are checked here, and limits in `planning`."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from kvferry_common.errors import InvalidRequestError
 from kvferry_common.sampling import MAX_LOGPROBS
+from kvferry_common.tokens import Lending
+from kvferry_frontend.http.conversation import BodyMessage, ConversationBody, messages_field
 from kvferry_frontend.http.kv_transfer import read_tickets, wants_tickets
+from kvferry_frontend.http.output_formats import FormatBody
+from kvferry_frontend.http.parsing import List, Strict
 from kvferry_frontend.request import (
-    MAX_MESSAGES,
     SAMPLING_SETTINGS,
-    Chat,
     FieldNames,
     GenerationRequest,
-    Message,
     Prompt,
+    ToolChoice,
+    ToolMode,
 )
-
-_T = TypeVar("_T")
-# One error for each item of a long list would take seconds to build.
-_List = Annotated[list[_T], Field(fail_fast=True)]
 
 _COMPLETION_MAX_TOKENS = 16
 """OpenAI's default, which chats do not have."""
 
-_UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    "audio": (),
-    "best_of": (1,),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
-"""Fields that would change the answer, each with the values besides null that ask for nothing."""
 
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-
-class _StreamOptions(_Strict):
+class _StreamOptions(Strict):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class Body(_Strict):
-    """Null means the default. A `description` completes the error "FIELD must be ..."."""
+class Body(FormatBody):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "allowed_token_ids": (),
+        "audio": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "chat_template": (),
+        "documents": ([],),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "guided_grammar": (),
+        "logits_processors": ([],),
+        "modalities": (["text"],),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "return_tokens_as_token_ids": (False,),
+        "suffix": ("",),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+        # Chats have these as fields.
+        "reasoning_effort": ("none",),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+    }
 
-    model_config = ConfigDict(extra="allow")
-
-    model: str | None = None
     n: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -71,9 +71,14 @@ class Body(_Strict):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, Any] | None = None
-    stop: str | _List[str] | None = Field(None, description="a string or a list of strings")
-    stop_token_ids: _List[int] | None = None
+    logprobs: int | None = None
+    stop: str | List[str] | None = Field(None, description="a string or a list of strings")
+    stop_token_ids: List[int] | None = None
+    include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
     cache_salt: str | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -81,55 +86,47 @@ class Body(_Strict):
     kv_transfer_params: Any = None
     disagg_prefill_resp: Any = None
 
-    @classmethod
-    def parse(cls, content: bytes) -> Self:
-        try:
-            body = cls.model_validate_json(content)
-        except ValidationError as error:
-            raise cls._explain(error) from None
-        extra = body.model_extra or {}
-        for name, harmless in _UNSUPPORTED.items():
-            if extra.get(name) is not None and extra[name] not in harmless:
-                raise InvalidRequestError(f"{name} is not supported; leave it out", name)
-        return body
-
-    @classmethod
-    def _explain(cls, error: ValidationError) -> InvalidRequestError:
-        first = error.errors(include_url=False, include_input=False)[0]
-        if not first["loc"]:
-            return InvalidRequestError(f"the body must be a JSON object. {first['msg']}")
-        name = str(first["loc"][0])
-        if expected := cls.model_fields[name].description:
-            return InvalidRequestError(f"{name} must be {expected}", name)
-        return InvalidRequestError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}", name)
-
     @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
+    @property
+    def continuous_usage(self) -> bool:
+        options = self.stream_options
+        return bool(options and options.include_usage and options.continuous_usage_stats)
+
     @abstractmethod
     def to_request(self) -> GenerationRequest: ...
 
-    def _request(self, prompt_field: str, **specific: Any) -> GenerationRequest:
+    def _request(self, field: str, prompts: Sequence[Prompt], **specific: Any) -> GenerationRequest:
         cap = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         settings = {name: getattr(self, name) for name in SAMPLING_SETTINGS}
         settings["logit_bias"] = _parse_logit_bias(self.logit_bias or {})
         return GenerationRequest(
             model=self.model or "",
-            names=FieldNames(prompt_field, cap),
+            prompts=prompts,
+            names=FieldNames(field, cap),
             settings={name: value for name, value in settings.items() if value is not None},
             n=1 if self.n is None else self.n,
             max_tokens=getattr(self, cap),
             stop=[self.stop] if isinstance(self.stop, str) else self.stop or (),
             stop_token_ids=self.stop_token_ids or (),
+            include_stop_str_in_output=bool(self.include_stop_str_in_output),
             ignore_eos=bool(self.ignore_eos),
+            echo=bool(self.echo),
+            add_special_tokens=self.add_special_tokens,
+            skip_special_tokens=self.skip_special_tokens is not False,
+            output_format=self.to_output_format(),
             cache_salt=self.cache_salt or "",
-            lend=wants_tickets(self.kv_transfer_params),
-            tickets=read_tickets(
-                self.kv_transfer_params, self.disagg_prefill_resp, len(specific["prompts"])
-            ),
+            lend=self._lending(getattr(self, cap)),
+            tickets=read_tickets(self.kv_transfer_params, self.disagg_prefill_resp, len(prompts)),
             **specific,
         )
+
+    def _lending(self, max_tokens: int | None) -> Lending:
+        if wants_tickets(self.kv_transfer_params):
+            return Lending.ALWAYS
+        return Lending.IF_PREFILL if max_tokens == 1 and not self.stream else Lending.NEVER
 
 
 def _parse_logit_bias(given: Mapping[str, Any]) -> dict[int, float]:
@@ -142,59 +139,50 @@ def _parse_logit_bias(given: Mapping[str, Any]) -> dict[int, float]:
 
 
 class CompletionBody(Body):
-    prompt: str | _List[int] | _List[str] | _List[_List[int]] = Field(
+    prompt: str | List[int] | List[str] | List[List[int]] = Field(
         description="a string, a list of token ids, or a list of either", union_mode="left_to_right"
     )
-    logprobs: int | None = None
 
     def to_request(self) -> GenerationRequest:
         given: Any = self.prompt
         several = isinstance(given, list) and given and not isinstance(given[0], int)
-        prompts: list[Prompt] = given if several else [given]
         return self._request(
             "prompt",
-            prompts=prompts,
+            given if several else [given],
             logprobs=self.logprobs,
             default_max_tokens=_COMPLETION_MAX_TOKENS,
         )
 
 
-class _TextPart(_Strict):
-    type: Literal["text"]
-    text: str
+class _FunctionName(Strict):
+    name: str = Field(min_length=1)
 
 
-class _Message(_Strict):
-    role: str
-    content: str | _List[_TextPart] | None = None
-    tool_calls: list[Any] | None = None
-
-    def to_message(self) -> Message:
-        if self.tool_calls:
-            raise InvalidRequestError("tool_calls in messages are not supported", "messages")
-        if self.content is None:
-            raise InvalidRequestError("each of messages must have a content", "messages")
-        if isinstance(self.content, str):
-            return Message(self.role, self.content)
-        return Message(self.role, "\n".join(part.text for part in self.content))
+class _NamedTool(Strict):
+    function: _FunctionName
 
 
-class ChatBody(Body):
-    messages: _List[_Message] = Field(
-        max_length=MAX_MESSAGES,
-        description=f"a list of at most {MAX_MESSAGES} objects, "
-        "each with a role and a content of text or text parts",
-    )
+class ChatBody(Body, ConversationBody):
+    messages: List[BodyMessage] = messages_field()
     logprobs: bool | None = None
     top_logprobs: int | None = Field(
         None, ge=0, le=MAX_LOGPROBS, description=f"an integer between 0 and {MAX_LOGPROBS}"
     )
+    tool_choice: Literal["none", "auto", "required"] | _NamedTool | None = Field(
+        None, description='"none", "auto", "required" or an object with function.name'
+    )
+    parallel_tool_calls: bool | None = None
 
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if isinstance(self.tool_choice, _NamedTool):
+            mode, name = ToolMode.REQUIRED, self.tool_choice.function.name
+        else:
+            mode, name = ToolMode(self.tool_choice or "auto"), ""
         return self._request(
             "messages",
-            prompts=[Chat([message.to_message() for message in self.messages])],
+            [self.to_chat(self.messages)],
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            tool_choice=ToolChoice(mode, name, self.parallel_tool_calls is not False),
         )

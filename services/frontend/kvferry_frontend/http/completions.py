@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +19,9 @@ from kvferry_frontend.http.answers import Answer
 from kvferry_frontend.http.bodies import Body
 from kvferry_frontend.http.errors import error_json, error_response
 from kvferry_frontend.http.event_stream import EventStream
+from kvferry_frontend.http.parsing import read_body
 from kvferry_frontend.job import ClientLeftError, Job
 from kvferry_frontend.report import Operation
-from kvferry_frontend.request_size import check_request_size
 
 logger = logging.getLogger("kvferry.frontend")
 
@@ -59,7 +59,7 @@ class CompletionEndpoint:
         """The whole answer, unless it was streamed to `events`."""
         async with self.frontend.open_job(request_id, "http", self.operation) as job:
             model = self.frontend.model
-            body = self.body_type.parse(await _read_body(receive, model.max_model_len))
+            body = self.body_type.parse(await read_body(receive, model.max_model_len))
             answer = self.answer_type(request_id, model, body)
             with _in_background(_interrupt_on_disconnect(receive, job)):
                 if not body.stream:
@@ -79,22 +79,15 @@ async def _collect(job: Job, body: Body, answer: Answer) -> str:
 
 
 async def _stream(job: Job, body: Body, answer: Answer, events: EventStream) -> None:
+    counts_along = body.continuous_usage
+
+    def send(delta: Delta) -> Awaitable[None]:
+        return events.send(answer.chunk(delta, job.usage if counts_along else None))
+
     with _in_background(events.keep_alive()):
-        await job.run(
-            body.to_request(), lambda delta: events.send(answer.chunk(delta)), deadline=None
-        )
+        await job.run(body.to_request(), send, deadline=None)
     if body.include_usage:
         await events.send(answer.usage_chunk(job.usage))
-
-
-async def _read_body(receive: Receive, context_tokens: int) -> bytes:
-    content = bytearray()
-    while (message := await receive())["type"] == "http.request":
-        content += message.get("body", b"")
-        check_request_size(len(content), context_tokens)
-        if not message.get("more_body"):
-            return bytes(content)
-    raise ClientLeftError
 
 
 async def _interrupt_on_disconnect(receive: Receive, job: Job) -> None:

@@ -1,7 +1,8 @@
 """Renders a model's chat template as transformers does, without importing it."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,53 +11,97 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic_core import from_json
 
 from kvferry_common.errors import InvalidRequestError, StartupError
-from kvferry_common.model_files import ModelFiles
-from kvferry_frontend.request import Message
+from kvferry_frontend.request import Chat, Message, ToolCall
+from kvferry_frontend.settings import ToolCallParser
+from kvferry_frontend.text.template_source import TemplateSource
+from kvferry_frontend.text.tool_format import HERMES, TOOL_FORMATS, format_of_template
+from kvferry_frontend.text.tool_prompt import spell_out_tools
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_CUT = "\0kvferry: the answer goes on from here\0"
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        # The template is code that came with a download, hence the sandbox.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
-        try:
-            self._template = environment.from_string(source, {**special_tokens, **helpers})
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(
-                f"the model's chat template is broken at line {error.lineno}: {error.message}"
-            ) from error
+    def __init__(
+        self,
+        source: TemplateSource,
+        special_tokens: Mapping[str, str],
+        parser: ToolCallParser | None,
+    ) -> None:
+        self._default = _compile(source.default, source.origin, special_tokens)
+        self._with_tools = self._default
+        if source.with_tools != source.default:
+            self._with_tools = _compile(source.with_tools, source.origin, special_tokens)
+        known_format = TOOL_FORMATS[parser] if parser else format_of_template(source.with_tools)
+        self.tool_format = known_format or HERMES
+        self._renders_tools = bool(known_format and re.search(r"\btools\b", source.with_tools))
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The conversation, up to where the assistant's next answer begins."""
-        turns = [{"role": _template_role(role), "content": content} for role, content in messages]
+    def render(self, chat: Chat) -> str:
+        """The conversation, up to where the answer begins."""
+        messages, tools = chat.messages, [tool.to_json() for tool in chat.tools]
+        if not self._renders_tools:
+            messages, tools = spell_out_tools(chat, self.tool_format), []
+        turns = list(map(_turn, messages))
+        if chat.continue_final_message:
+            turns[-1]["content"] += _CUT
+        variables = {
+            "documents": None,
+            **chat.template_kwargs,
+            "messages": turns,
+            "tools": tools or None,
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+        }
         try:
-            return self._template.render(
-                messages=turns, tools=None, documents=None, add_generation_prompt=True
-            )
-        except jinja2.TemplateError as error:
+            text = (self._with_tools if tools else self._default).render(variables)
+        except Exception as error:  # It is a program, and the client has chosen its input.
             raise InvalidRequestError(
-                f"the model's chat template refuses these messages: {error}", "messages"
+                f"the chat template refuses these messages: {error}", "messages"
             ) from error
+        if not chat.continue_final_message:
+            return text
+        if _CUT not in text:
+            raise InvalidRequestError(
+                "continue_final_message cannot be used: the chat template changes that message",
+                "continue_final_message",
+            )
+        return text.rpartition(_CUT)[0]
 
 
-def read_template_source(files: ModelFiles) -> str | None:
-    path = files.folder / "chat_template.jinja"
-    if path.is_file():
-        try:
-            return path.read_text(encoding="utf-8")
-        except (OSError, ValueError) as error:
-            raise StartupError(f"cannot read {path}: {error}") from error
-    source = files.read_optional_json("tokenizer_config.json").get("chat_template")
-    if isinstance(source, list):
-        source = {entry.get("name"): entry.get("template") for entry in source}.get("default")
-    return source if isinstance(source, str) else None
+def _compile(source: str, origin: str, special_tokens: Mapping[str, str]) -> jinja2.Template:
+    # The template is code that came with a download, hence the sandbox.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+    try:
+        return environment.from_string(source, {**special_tokens, **helpers})
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"{origin} is broken at line {error.lineno}: {error.message}") from error
+
+
+def _turn(message: Message) -> dict[str, Any]:
+    """Templates test which keys a turn has, so it gets no empty ones."""
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_calls": list(map(_call, message.tool_calls)),
+        "tool_call_id": message.tool_call_id,
+    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": _template_role(message.role), "content": message.content, **given}
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = from_json(call.arguments or "{}")
+    except ValueError:  # A model's own broken call must not end the conversation.
+        arguments = call.arguments
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _template_role(role: str) -> str:

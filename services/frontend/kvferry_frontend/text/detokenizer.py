@@ -8,12 +8,13 @@ from kvferry_frontend.text.vocabulary import Vocabulary
 class Detokenizer:
     """Holds back an unfinished character only; bytes that cannot become one yield U+FFFD."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, hidden_ids: frozenset[int]) -> None:
+        self._hidden_ids = hidden_ids
         self._vocabulary = vocabulary
         self._unfinished = b""
 
     def push(self, token_id: int) -> str:
-        if token_id in self._vocabulary.special_ids:
+        if token_id in self._hidden_ids:
             return ""
         data = self._unfinished + self._vocabulary.piece(token_id)
         text, used = codecs.utf_8_decode(data, "replace", False)

@@ -1,4 +1,4 @@
-"""Cuts a stream of text at a stop string, none of which may be shown."""
+"""Cuts a stream of text at a stop string."""
 
 from collections.abc import Sequence
 
@@ -22,8 +22,9 @@ def check_stop_strings(stops: Sequence[str]) -> None:
 
 
 class StopScanner:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, shown: bool = False) -> None:
         self._stops = stops
+        self._shown = shown
         self._held = ""
         self.found = False
 
@@ -32,10 +33,11 @@ class StopScanner:
         if not self._stops:
             return text
         text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if found := [(at, len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.found, self._held = True, ""
-            return text[: min(starts)]
-        certain = min(_partial_match_start(text, stop) for stop in self._stops)
+            start, length = min(found)
+            return text[: start + length if self._shown else start]
+        certain = min(partial_match_start(text, stop) for stop in self._stops)
         self._held = text[certain:]
         return text[:certain]
 
@@ -45,7 +47,7 @@ class StopScanner:
         return held
 
 
-def _partial_match_start(text: str, stop: str) -> int:
+def partial_match_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that could grow into `stop` begins."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

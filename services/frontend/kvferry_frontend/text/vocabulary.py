@@ -25,6 +25,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.added_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         # Decoders strip a space from the start of a text, so tokens are decoded after an anchor.
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids or [0]
         self._anchor_chars = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
@@ -36,6 +37,10 @@ class Vocabulary:
         if piece is None:
             piece = self._pieces[token_id] = self._look_up(token_id)
         return piece
+
+    def ids_of_tags(self, *tags: str) -> frozenset[int]:
+        """Of those that are tokens of their own."""
+        return frozenset(self.added_ids[tag] for tag in tags if tag in self.added_ids)
 
     def label(self, token_id: int) -> str:
         """The token's text, or OpenAI's `bytes:` notation if it is not whole characters."""

@@ -1,0 +1,158 @@
+"""Writes the grammar that an answer must follow, in llguidance's Lark syntax."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from kvferry_common.errors import InvalidRequestError
+from kvferry_common.grammar_compiling import grammar_error_reason, in_grammar_thread
+from kvferry_frontend.request import GenerationRequest, OutputFormat, Tool, ToolMode
+from kvferry_frontend.served_model import ServedModel
+from kvferry_frontend.text.reasoning import THINK_CLOSING, THINK_OPENING, Thinking
+from kvferry_frontend.text.tool_format import ToolFormat
+
+MAX_GRAMMAR_CHARS = 1 << 20
+MAX_SUBSCHEMAS = 10_000
+"""It bounds the compiler's stack, and its time, which is quadratic in optional properties."""
+
+# With free whitespace, a model that dislikes its next key pads until it runs out of tokens.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ANY_TEXT = "/(?s:.*)/"
+_COMPOSING_KEYWORDS = frozenset({"$ref", "allOf", "anyOf", "oneOf", "patternProperties"})
+
+
+async def write_grammar(request: GenerationRequest, model: ServedModel, thinking: Thinking) -> str:
+    """Empty if the answer is free. Raises InvalidRequestError."""
+    tools, choice = request.callable_tools, request.tool_choice
+    must_call = choice.mode is ToolMode.REQUIRED
+    has_rules = not choice.parallel or any(tool.strict for tool in tools)
+    if not (request.output_format or must_call or (tools and has_rules)):
+        return ""
+    return await in_grammar_thread(lambda: _Writer(request, model).write(thinking))
+
+
+class _Writer:
+    def __init__(self, request: GenerationRequest, model: ServedModel) -> None:
+        self._request = request
+        self._model = model
+        self._must_call = request.tool_choice.mode is ToolMode.REQUIRED
+        self._rules: list[str] = []
+        self._subschemas = 0
+        fields = ["tools"] if request.callable_tools else []
+        if request.output_format and not self._must_call:
+            fields.insert(0, request.output_format.field)
+        self._fields = fields
+
+    def write(self, thinking: Thinking) -> str:
+        start = f"start: {self._thought(thinking)} ({self._answer()})"
+        grammar = "\n".join([start, *self._rules])
+        if len(grammar) > MAX_GRAMMAR_CHARS:
+            raise self._refusal(f"it may come to at most {MAX_GRAMMAR_CHARS} characters")
+        if error := LLMatcher.validate_grammar(grammar):
+            raise self._refusal(grammar_error_reason(error))
+        return grammar
+
+    def _thought(self, thinking: Thinking) -> str:
+        if thinking is Thinking.OVER:
+            return ""
+        rest = rf"{self._text_up_to(THINK_CLOSING)} /\n{{1,2}}/?"
+        return rest if thinking is Thinking.BEGUN else f"({self._marker(THINK_OPENING)} {rest})?"
+
+    def _answer(self) -> str:
+        output_format = None if self._must_call else self._request.output_format
+        formatted = [self._formatted(output_format)] if output_format else []
+        if not self._request.callable_tools:
+            return formatted[0]
+        tool_format = self._model.tool_format
+        calls = self._calls(tool_format)
+        if self._must_call or formatted:
+            opening = self._marker(tool_format.opening) if tool_format.opening else ""
+            return " | ".join([f"{opening} {calls}", *formatted])
+        if tool_format.opening:
+            return f"{self._text_up_to(tool_format.opening)} {calls} | {_ANY_TEXT}"
+        return rf"{calls} | /\s*([^\s{{](?s:.*))?/"
+
+    def _formatted(self, output_format: OutputFormat) -> str:
+        match output_format.kind:
+            case "json_schema":
+                return self._json(output_format.value, lenient=False)
+            case "regex":
+                return f"/{regex_to_lark(output_format.value, 'dw')}/"
+            case "choice":
+                if not output_format.value:
+                    raise self._refusal("it has no choices")
+                # As one terminal, since the parser takes only so many alternatives.
+                self._rules.append("CHOICE: " + " | ".join(map(_literal, output_format.value)))
+                return "CHOICE"
+
+    def _calls(self, tool_format: ToolFormat) -> str:
+        """From after the first one's opening."""
+        choice = self._request.tool_choice
+        tools = [each for each in self._request.callable_tools if choice.name in ("", each.name)]
+        call = self._rule(self._call_object(tools, tool_format.arguments_key))
+        if not tool_format.opening:  # Llama's templates take only one call in a turn.
+            return f"{self._marker(tool_format.announcement)}? {call}"
+        rest = rf'"\n" {call} "\n" {self._marker(tool_format.closing)}'
+        if choice.name or not choice.parallel:
+            return rest
+        return rf'{rest} ("\n" {self._marker(tool_format.opening)} {rest})*'
+
+    def _call_object(self, tools: Sequence[Tool], key: str) -> str:
+        def member(name: str) -> str:
+            return f'{_literal(json.dumps(name))} ": "'
+
+        # In JSON's own lexemes, or the lexer would take any answer in JSON for a call.
+        variants = " | ".join(
+            f'{_literal(json.dumps(tool.name))} ", " {member(key)} {self._arguments(tool)}'
+            for tool in tools
+        )
+        return f'"{{" {member("name")} ({variants}) "}}"'
+
+    def _arguments(self, tool: Tool) -> str:
+        if not tool.strict and not self._must_call:
+            return self._json({"type": "object"}, lenient=False)
+        schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+        if "properties" in schema and _COMPOSING_KEYWORDS.isdisjoint(schema):
+            schema.setdefault("additionalProperties", False)  # A function takes no others.
+        return self._json(schema, lenient=not tool.strict)
+
+    def _json(self, schema: Mapping[str, Any], *, lenient: bool) -> str:
+        self._subschemas += _count_subschemas(schema)
+        if self._subschemas > MAX_SUBSCHEMAS:
+            raise self._refusal(f"it may hold at most {MAX_SUBSCHEMAS} objects and booleans")
+        options = {**_JSON_LAYOUT, "lenient": lenient}
+        return self._rule(f"%json {_literal({**schema, 'x-guidance': options})}")
+
+    def _text_up_to(self, marker: str) -> str:
+        if marker in self._model.vocabulary.added_ids:
+            return f"{_ANY_TEXT} {self._marker(marker)}"
+        return self._rule(f"{_ANY_TEXT} {_literal(marker)}", "[lazy]")
+
+    def _marker(self, marker: str) -> str:
+        """llguidance never matches a tag that is a token of its own as text."""
+        token_id = self._model.vocabulary.added_ids.get(marker)
+        return _literal(marker) if token_id is None else f"<[{token_id}]>"
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def _refusal(self, reason: str) -> InvalidRequestError:
+        subject = " or ".join(self._fields)
+        return InvalidRequestError(f"{subject} cannot be enforced: {reason}", self._fields[0])
+
+
+def _literal(value: object) -> str:
+    # Lark's strings are JSON's, except that DEL has to be escaped too.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("\x7f", r"\u007f")
+
+
+def _count_subschemas(value: object) -> int:
+    if isinstance(value, dict):
+        return 1 + sum(map(_count_subschemas, value.values()))
+    if isinstance(value, list):
+        return sum(map(_count_subschemas, value))
+    return isinstance(value, bool)

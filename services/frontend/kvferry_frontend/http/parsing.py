@@ -1,0 +1,61 @@
+"""Reads a JSON body into typed fields, or says which field is wrong."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.types import Receive
+
+from kvferry_common.errors import InvalidRequestError
+from kvferry_frontend.job import ClientLeftError
+from kvferry_frontend.request_size import check_request_size
+
+_T = TypeVar("_T")
+# One error for each item of a long list would take seconds to build.
+List = Annotated[list[_T], Field(fail_fast=True)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class JsonBody(Strict):
+    """Null means the default. A `description` completes the error "FIELD must be ..."."""
+
+    model_config = ConfigDict(extra="allow")
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """Fields that would change the answer, each with the values but null that ask for nothing."""
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        try:
+            body = cls.model_validate_json(content)
+        except ValidationError as error:
+            raise cls._explain(error) from None
+        for name, value in (body.model_extra or {}).items():
+            if value is not None and name in cls.unsupported and value not in cls.unsupported[name]:
+                raise InvalidRequestError(f"{name} is not supported here; leave it out", name)
+        return body
+
+    @classmethod
+    def _explain(cls, error: ValidationError) -> InvalidRequestError:
+        first = error.errors(include_url=False, include_input=False)[0]
+        if not first["loc"]:
+            return InvalidRequestError(f"the body must be a JSON object. {first['msg']}")
+        name = str(first["loc"][0])
+        if expected := cls.model_fields[name].description:
+            return InvalidRequestError(f"{name} must be {expected}", name)
+        return InvalidRequestError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}", name)
+
+
+async def read_body(receive: Receive, context_tokens: int) -> bytes:
+    content = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        content += message.get("body", b"")
+        check_request_size(len(content), context_tokens)
+        if not message.get("more_body"):
+            return bytes(content)
+    raise ClientLeftError

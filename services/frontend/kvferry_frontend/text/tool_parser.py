@@ -1,0 +1,152 @@
+"""Finds calls of tools in a stream of text."""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Generator
+from typing import NamedTuple, TypeVar
+
+from kvferry_frontend.text.stop_strings import partial_match_start
+from kvferry_frontend.text.tool_format import ToolFormat
+
+_T = TypeVar("_T")
+_Reader = Generator[None, str, _T]
+"""Each `yield` takes the next character, so how the text was cut into pieces cannot matter."""
+
+_HEAD = re.compile(
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
+    r'"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+_MAX_UNMARKED_HEAD_CHARS = 256
+"""Where calls have no tags, an answer in JSON is held back this long, as it may be one."""
+
+
+class CallDelta(NamedTuple):
+    """More of a call's arguments. Only its first piece has the id and the name."""
+
+    position: int
+    """Among the answer's calls."""
+    arguments: str
+    id: str = ""
+    name: str = ""
+
+
+class ToolParser:
+    """What turns out not to be a call is passed on as content."""
+
+    def __init__(self, tool_format: ToolFormat, names: Collection[str]) -> None:
+        self.calls = 0
+        self._format = tool_format
+        self._names = names
+        self._held = ""
+        self._content = ""
+        self._deltas: list[CallDelta] = []
+        self._reader = self._read()
+        next(self._reader)
+
+    def push(self, text: str, *, last: bool) -> tuple[str, list[CallDelta]]:
+        for char in text:
+            self._reader.send(char)
+        if last and not (self.calls and self._format.closing.startswith(self._held)):
+            self._release(len(self._held))
+        found = self._content, self._deltas
+        self._content, self._deltas = "", []
+        return found
+
+    def _read(self) -> _Reader[None]:
+        while opening := self._format.opening:
+            while not self._held.endswith(opening):
+                # Space before a call is part of its layout.
+                self._release(len(self._held[: partial_match_start(self._held, opening)].rstrip()))
+                self._held += yield
+            yield from self._read_call(len(self._held))
+        while (yield from self._read_call(0)):
+            pass
+        while True:
+            self._release(len(self._held))
+            self._held += yield
+
+    def _read_call(self, start: int) -> _Reader[bool]:
+        """Whether one stands there in the held text, which otherwise stays held."""
+        while not self._held[start:].strip():
+            self._held += yield
+        start = len(self._held) - 1
+        if self._held[start] != "{":
+            return False
+        nesting = _Nesting()
+        while nesting.depth and (
+            self._format.opening or len(self._held) < _MAX_UNMARKED_HEAD_CHARS
+        ):
+            char = yield
+            self._held += char
+            nesting.push(char)
+            head = char == "{" and nesting.depth == 2 and _HEAD.fullmatch(self._held, start)
+            if head and self._begin(head[1], char):
+                yield from self._stream_arguments(nesting)
+                break
+        else:
+            if not self._begin_whole(self._held[start:]):
+                return False
+        yield from self._skip_closing()
+        return True
+
+    def _begin(self, name: str, arguments: str) -> bool:
+        if not self._format.opening and name not in self._names:
+            return False
+        self._held = ""
+        self._deltas.append(CallDelta(self.calls, arguments, f"call_{secrets.token_hex(12)}", name))
+        self.calls += 1
+        return True
+
+    def _begin_whole(self, text: str) -> bool:
+        """A call whose arguments come first, as a string or not at all cannot be streamed."""
+        try:
+            call = json.loads(text)
+        except (RecursionError, ValueError):
+            return False
+        arguments = call.get("arguments", call.get("parameters")) or {}
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        name = call.get("name")
+        return isinstance(name, str) and name.isprintable() and self._begin(name, arguments)
+
+    def _stream_arguments(self, nesting: "_Nesting") -> _Reader[None]:
+        while nesting.depth > 1:
+            char = yield
+            nesting.push(char)
+            so_far = self._deltas.pop() if self._deltas else CallDelta(self.calls - 1, "")
+            self._deltas.append(so_far._replace(arguments=so_far.arguments + char))
+        while nesting.depth:
+            char = yield
+            if char == "<" and not nesting.in_string:  # The last brace was forgotten.
+                self._held = char
+                return
+            nesting.push(char)
+
+    def _skip_closing(self) -> _Reader[None]:
+        closing = self._format.closing
+        while closing.startswith(self._held):
+            self._held = (self._held.removeprefix(closing) + (yield)).lstrip("}; \n\r\t")
+
+    def _release(self, chars: int) -> None:
+        self._content += self._held[:chars]
+        self._held = self._held[chars:]
+
+
+class _Nesting:
+    """Follows a JSON object from just after its first brace."""
+
+    def __init__(self) -> None:
+        self.depth = 1
+        self.in_string = False
+        self._escaped = False
+
+    def push(self, char: str) -> None:
+        if self._escaped:
+            self._escaped = False
+        elif char == '"':
+            self.in_string = not self.in_string
+        elif self.in_string:
+            self._escaped = char == "\\"
+        else:
+            self.depth += (char == "{") - (char == "}")
