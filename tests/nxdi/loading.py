@@ -1,0 +1,40 @@
+"""Loads the adapter as a worker does, without the worker."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kvferry_common.model_files import ModelFiles
+from kvferry_engine.backends.base import Backend, Chunk
+from kvferry_engine.backends.loader import WHOLE
+from kvferry_engine.backends.nxdi import NxdiLoader
+from kvferry_engine.kv_layout import KvLayout
+from kvferry_engine.options import EngineOptions
+
+OPTIONS = EngineOptions("nxdi", "neuron", "float32", max_model_len=1024, kv_blocks=128)
+
+
+class Loaded(NamedTuple):
+    backend: Backend
+    blocks: np.ndarray
+    """Host memory, with a row of bytes for each block."""
+
+    def logits(self, tokens, start, table):
+        return self.backend.step([Chunk(tokens, start, table, needs_logits=True)])[0]
+
+
+def choose(folder, **options):
+    """A loader, and the whole model's layout."""
+    options = replace(OPTIONS, **options)
+    loader = NxdiLoader(ModelFiles(folder), options)
+    layers, _, kv_heads, head_dim, _ = loader.shape
+    return loader, KvLayout(layers, kv_heads, head_dim, options.block_size, loader.kv_dtype)
+
+
+def load(folder, **options):
+    loader, layout = choose(folder, **options)
+    blocks = loader.pool_blocks(layout, WHOLE)
+    memory = memoryview(bytearray(layout.pool_bytes(blocks)))
+    rows = np.frombuffer(memory, np.uint8, blocks * layout.block_bytes).reshape(blocks, -1)
+    return Loaded(loader.load(layout, memory, 1, WHOLE), rows)

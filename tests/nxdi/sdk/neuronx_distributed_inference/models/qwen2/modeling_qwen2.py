@@ -1,0 +1,5 @@
+from neuronx_distributed_inference.application import CausalLM
+
+
+class NeuronQwen2ForCausalLM(CausalLM):
+    model_type = "qwen2"
