@@ -22,3 +22,7 @@ class EngineOptions:
     context_buckets: tuple[int, ...] | None = None
     token_buckets: tuple[int, ...] | None = None
     compile_cache: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend == "nxdi" and self.device == EngineOptions.device:
+            object.__setattr__(self, "device", "neuron")

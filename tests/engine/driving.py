@@ -1,5 +1,6 @@
 """Runs an engine or a back end without a worker around it."""
 
+import dataclasses
 from random import Random
 
 import numpy as np
@@ -10,7 +11,6 @@ from kvferry_engine.backends.base import Chunk
 from kvferry_engine.backends.loader import WHOLE
 from kvferry_engine.backends.selection import choose_loader
 from kvferry_engine.engine import Engine
-from kvferry_engine.kv_layout import KvLayout
 from kvferry_engine.options import EngineOptions
 from kvferry_engine.sequence import Sequence
 
@@ -57,11 +57,12 @@ class Model:
     """A back end and its pool. `blocks` is that memory, with a row of bytes for each block."""
 
     def __init__(self, folder, backend="kernels", *, threads=1, shard=WHOLE, **options):
-        options = {"dtype": "float16", "tensor_parallel_size": shard.size, **options}
-        self.loader = choose_loader(ModelFiles(folder), EngineOptions(backend, **options))
-        self.shape = shape = self.loader.shape
-        heads = len(shard.kv_heads(shape.kv_heads))
-        self.layout = KvLayout(shape.layers, heads, shape.head_dim, BLOCK_SIZE, options["dtype"])
+        defaults = {"dtype": "float16", "tensor_parallel_size": shard.size, "kv_blocks": BLOCKS}
+        options = EngineOptions(backend, **defaults | options)
+        self.loader = choose_loader(ModelFiles(folder), options)
+        self.shape = self.loader.shape
+        heads = len(shard.kv_heads(self.shape.kv_heads))
+        self.layout = dataclasses.replace(self.loader.layout(options.block_size), kv_heads=heads)
         memory = allocate(self.layout.pool_bytes(BLOCKS))
         self.blocks = np.frombuffer(memory, np.uint8, BLOCKS * self.layout.block_bytes)
         self.blocks = self.blocks.reshape(BLOCKS, -1)

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kvferry_common.model_files import ModelFiles
-from kvferry_engine.backends import llama_loader
+from kvferry_engine.backends import sizing
 from kvferry_engine.model.config import read_config
 from tests.engine.driving import start_engine
 from tests.support.models import write_tiny_model
@@ -79,6 +79,6 @@ def test_the_longest_sequence_fits_the_pool_and_the_context(tiny_model, options,
 
 
 def test_the_default_pool_takes_at_most_a_quarter_of_memory(tiny_model, monkeypatch):
-    monkeypatch.setattr(llama_loader, "usable_memory_bytes", lambda: 4 << 20)
+    monkeypatch.setattr(sizing, "usable_memory_bytes", lambda: 4 << 20)
     engine = start_engine(tiny_model, kv_blocks=None)
     assert engine.scheduler.pool.capacity * engine.layout.block_bytes == 1 << 20

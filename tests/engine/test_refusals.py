@@ -63,7 +63,7 @@ def edit_config(folder, changes):
 )
 def test_an_unsupported_configuration(folder, changes, cause):
     edit_config(folder, changes)
-    assert_refused(folder, cause)
+    assert_refused(folder, cause, backend="kernels")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_download_that_was_cut_short(folder):
     assert_refused(folder, f"cannot read .*{WEIGHTS}")
 
 
-@pytest.mark.parametrize("backend", ["kernels", "torch"])
+@pytest.mark.parametrize("backend", ["kernels", "torch", "transformers"])
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -115,6 +115,11 @@ def test_a_missing_or_quantized_tensor(folder, backend, changes, cause):
         ({"dtype": "int8"}, "--dtype .*'int8'"),
         ({"backend": "onnx"}, "--backend .*'onnx'"),
         ({"backend": "kernels", "device": "cuda"}, "needs --device cpu"),
+        ({"backend": "kernels", "tensor_parallel_size": 2}, "kernels cannot be sharded"),
+        ({"backend": "transformers", "tensor_parallel_size": 2}, "transformers cannot be sharded"),
+        ({"backend": "transformers", "device": "neuron"}, "no fixed shapes"),
+        ({"backend": "torch", "device": "neuron"}, "use fixed"),
+        ({"backend": "fixed", "context_buckets": (100,)}, "--context-buckets .* 16, not 100"),
         ({"device": "abacus"}, "--device abacus"),
         ({"device": "cuda:99"}, "--device cuda:99"),
         ({"kv_blocks": 10**12}, "--kv-blocks 1000000000000 is over"),

@@ -91,4 +91,4 @@ class Backend(ABC):
         `shard` brings a process group of its own. Helper threads start with the first step, and
         so take the affinity of the thread that makes it.
         """
-        raise StartupError("--topology shared-device needs --backend kernels or torch")
+        raise StartupError("this back end cannot run --topology shared-device")

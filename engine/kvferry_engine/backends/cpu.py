@@ -9,7 +9,7 @@ import numpy as np
 from kvferry_engine.backends.base import Backend, Chunk
 from kvferry_engine.backends.loader import Shard
 from kvferry_engine.backends.packing import pack_model, padded
-from kvferry_engine.kernels.attention import Scratch, new_scratch
+from kvferry_engine.kernels.attention import new_scratch
 from kvferry_engine.kernels.compiler import compile_entry_point
 from kvferry_engine.kernels.forward import ROW_GROUP, Activations, Batch, forward
 from kvferry_engine.kernels.storage import Floats, aligned_zeros, for_kernels
@@ -33,6 +33,14 @@ class CpuBackend(Backend):
         self._forward = compile_entry_point(
             forward, *example, self._activations, self._scratches[0], new_progress(), threads
         )
+
+    def _form_team(self, threads: int) -> None:
+        """Sets up all that a step writes to, but for the pool."""
+        config = self._config
+        queries = self._segment_tokens * (config.heads // config.kv_heads)
+        self._activations = self._allocate(1, 1)
+        self._scratches = [new_scratch(queries, config.head_dim) for _ in range(threads)]
+        self._helpers = [ThreadPoolExecutor(1, "kernels") for _ in range(threads - 1)]
 
     def step(self, chunks: Sequence[Chunk]) -> Floats:
         batch = self._batch(chunks)
@@ -59,18 +67,6 @@ class CpuBackend(Backend):
         other = copy.copy(self)
         other._form_team(threads)
         return other
-
-    def _form_team(self, threads: int) -> None:
-        """Sets up all that a step writes to, but for the pool."""
-        config = self._config
-        queries = self._segment_tokens * (config.heads // config.kv_heads)
-        self._activations: Activations = self._allocate(1, 1)
-        self._scratches: list[Scratch] = [
-            new_scratch(queries, config.head_dim) for _ in range(threads)
-        ]
-        self._helpers: list[ThreadPoolExecutor] = [
-            ThreadPoolExecutor(1, "kernels") for _ in range(threads - 1)
-        ]
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         pages_per_block = self._layout.block_size // PAGE_TOKENS

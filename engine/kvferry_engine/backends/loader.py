@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+from kvferry_common.errors import StartupError
 from kvferry_engine.backends.base import Backend
-from kvferry_engine.kv_layout import KvLayout
+from kvferry_engine.kv_layout import PAGE_TOKENS, KvLayout
+from kvferry_engine.model.config import ModelConfig
 
 
 class Shard(NamedTuple):
@@ -35,6 +37,10 @@ class ModelShape(NamedTuple):
     head_dim: int
     vocab_size: int
 
+    @classmethod
+    def of(cls, config: ModelConfig) -> "ModelShape":
+        return cls(config.layers, config.heads, config.kv_heads, config.head_dim, config.vocab_size)
+
 
 class Loader(ABC):
     """Its constructor and methods raise StartupError."""
@@ -43,6 +49,15 @@ class Loader(ABC):
     kv_dtype: str
     shards_itself = False
     """Whether one process drives all of a host's ranks, and is the only `Shard` there."""
+    has_second_stream = False
+    """Whether its back end offers `second_stream`."""
+
+    def layout(self, block_size: int) -> KvLayout:
+        """Of the whole model."""
+        if block_size % PAGE_TOKENS:
+            raise StartupError(f"--block-size must be a multiple of {PAGE_TOKENS}")
+        shape = self.shape
+        return KvLayout(shape.layers, shape.kv_heads, shape.head_dim, block_size, self.kv_dtype)
 
     @abstractmethod
     def weights_digest(self) -> str:
@@ -55,3 +70,6 @@ class Loader(ABC):
     @abstractmethod
     def load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
         """`layout` and `memory` hold only the shard's KV heads."""
+
+    def compile(self, layout: KvLayout) -> None:  # noqa: B027 (some have nothing to compile)
+        """Keeps on disk what `load` would have to compile. `layout` is the whole model's."""

@@ -1,22 +1,52 @@
-"""Picks the back end for a model and a device."""
+"""Picks the back end for a model and a device. Each is imported only if it is picked."""
+
+import logging
+import pkgutil
 
 from kvferry_common.errors import StartupError
 from kvferry_common.model_files import ModelFiles
-from kvferry_engine.backends.llama_loader import KernelsLoader
 from kvferry_engine.backends.loader import Loader
+from kvferry_engine.model.config import OtherModelError, read_config
 from kvferry_engine.options import EngineOptions
+
+logger = logging.getLogger("kvferry.engine")
+
+_LOADERS = {
+    "kernels": "cpu_loader:KernelsLoader",
+    "torch": "torch.eager:EagerLoader",
+    "fixed": "torch.fixed_loader:FixedLoader",
+    "transformers": "transformers.loader:TransformersLoader",
+    "nxdi": "nxdi:NxdiLoader",
+}
 
 
 def choose_loader(files: ModelFiles, options: EngineOptions) -> Loader:
-    suits_kernels = options.device == "cpu" and options.tensor_parallel_size == 1
-    match options.backend:
-        case "auto" if suits_kernels:
-            return KernelsLoader(files, options)
-        case "kernels":
-            return KernelsLoader(files, options)
-        case "auto" | "torch":
-            from kvferry_engine.backends.torch.loader import TorchLoader
+    name = options.backend
+    if name == "auto":
+        name, reason = _best_backend(files, options)
+        logger.info("using --backend %s: %s", name, reason)
+    if name not in _LOADERS:
+        raise StartupError(f"--backend must be auto, {', '.join(_LOADERS)}, not {name!r}")
+    loader: Loader = pkgutil.resolve_name(f"{__package__}.{_LOADERS[name]}")(files, options)
+    return loader
 
-            return TorchLoader(files, options)
-        case other:
-            raise StartupError(f"--backend must be auto, kernels or torch, not {other!r}")
+
+def _best_backend(files: ModelFiles, options: EngineOptions) -> tuple[str, str]:
+    if options.device.startswith("neuron"):
+        from kvferry_engine.backends.nxdi import is_installed
+
+        if is_installed():
+            return "nxdi", "neuronx-distributed-inference is installed"
+        return "fixed", "Neuron needs fixed shapes, and neuronx-distributed-inference is absent"
+    is_sharded = options.tensor_parallel_size > 1
+    try:
+        read_config(files, files.context_length(options.max_model_len))
+    except OtherModelError as error:
+        if is_sharded:
+            raise StartupError(f"{error}; and --backend transformers cannot be sharded") from error
+        return "transformers", f"our own model code does not apply ({error})"
+    if options.device != "cpu":
+        return "torch", f"the device is {options.device}"
+    if is_sharded:
+        return "torch", "the CPU kernels cannot be sharded"
+    return "kernels", "they are the fastest for this model on a CPU"

@@ -1,6 +1,7 @@
 """The shape of a Llama-family model. Whatever we would compute wrongly is refused by name."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,13 @@ from kvferry_common.errors import StartupError
 from kvferry_common.model_files import ModelFiles
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_GENERATES = re.compile("ForCausalLM|LMHeadModel|ForConditionalGeneration")
 _DEFAULT_WINDOW = 4096
 """What transformers assumes where sliding_window is left out. Only null turns it off."""
+
+
+class OtherModelError(StartupError):
+    """The configuration may be sound, but our own model code does not compute it."""
 
 
 @dataclass(frozen=True)
@@ -72,22 +78,24 @@ def read_config(files: ModelFiles, context: int) -> ModelConfig:
 
 def _check_supported(raw: Mapping[str, Any], context: int) -> None:
     family = raw.get("model_type")
-    if family not in FAMILIES:
-        raise _unsupported("model_type", family, f"the families are {', '.join(FAMILIES)}")
+    if not isinstance(family, str):
+        raise _unsupported("model_type", family, "it must name a family")
     names = raw.get("architectures")
-    if names and "ForCausalLM" not in str(names):
+    if raw.get("is_encoder_decoder") or (names and not _GENERATES.search(str(names))):
         raise _unsupported("architectures", names, "the model must be a causal language model")
     if "quantization_config" in raw:
         raise StartupError("quantization_config is not supported: use an unquantized checkpoint")
+    if family not in FAMILIES:
+        raise _other("model_type", family, f"our own families are {', '.join(FAMILIES)}")
     if (activation := raw.get("hidden_act", "silu")) != "silu":
-        raise _unsupported("hidden_act", activation, "it must be silu")
+        raise _other("hidden_act", activation, "it must be silu")
     if (tied := raw.get("tie_word_embeddings", False)) not in (True, False):
         raise _unsupported("tie_word_embeddings", tied, "it must be true or false, without quotes")
     if "sliding_window" in raw and raw.get("use_sliding_window", family == "mistral"):
         window = _positive(raw, "sliding_window")
         if window < context:
             advice = f"pass --max-model-len {window:.0f}, within which it has no effect"
-            raise _unsupported("sliding_window", raw["sliding_window"], advice)
+            raise _other("sliding_window", raw["sliding_window"], advice)
 
 
 def _frequencies(raw: Mapping[str, Any], head_dim: int) -> tuple[float, ...]:
@@ -97,7 +105,7 @@ def _frequencies(raw: Mapping[str, Any], head_dim: int) -> tuple[float, ...]:
         raise _unsupported(name, scaling, "it must be an object")
     rope = {**raw, **scaling}
     if (partial := rope.get("partial_rotary_factor", 1)) != 1:
-        raise _unsupported("partial_rotary_factor", partial, "it must be 1")
+        raise _other("partial_rotary_factor", partial, "it must be 1")
     theta = _positive(rope, "rope_theta", 10000.0)
     frequencies = [theta ** (-index / head_dim) for index in range(0, head_dim, 2)]
     match scaling.get("rope_type", scaling.get("type", "default")):
@@ -108,7 +116,7 @@ def _frequencies(raw: Mapping[str, Any], head_dim: int) -> tuple[float, ...]:
         case "llama3":
             frequencies = [_scale_like_llama3(frequency, rope) for frequency in frequencies]
         case other:
-            raise _unsupported(f"{name} of type", other, "the types are default, linear and llama3")
+            raise _other(f"{name} of type", other, "the types are default, linear and llama3")
     return tuple(np.array(frequencies, np.float32).tolist())
 
 
@@ -129,3 +137,7 @@ def _positive(settings: Mapping[str, Any], name: str, default: float | None = No
 
 def _unsupported(name: str, value: object, reason: str) -> StartupError:
     return StartupError(f"config.json: {name} {value!r} is not supported: {reason}")
+
+
+def _other(name: str, value: object, reason: str) -> OtherModelError:
+    return OtherModelError(*_unsupported(name, value, reason).args)

@@ -17,6 +17,8 @@ _DESCRIPTION_FILES = [
     "chat_template.jinja",
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_GIVE_TOKEN = "set HF_TOKEN to a token from https://huggingface.co/settings/tokens"
+_OLDER_NAMES = {"max_position_embeddings": "n_positions"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,11 @@ class ModelFiles:
         return self.read_json(name) if (self.folder / name).exists() else {}
 
     def config_size(self, name: str) -> int:
-        value = self.read_json("config.json").get(name)
+        """Of the language model, which a model that also takes images describes apart."""
+        config = self.read_json("config.json")
+        if isinstance(text := config.get("text_config"), dict):
+            config |= text
+        value = config.get(name, config.get(_OLDER_NAMES.get(name, name)))
         if not isinstance(value, int) or value < 1:
             raise StartupError(
                 f"config.json in {self.folder} needs a positive integer {name}, not {value!r}"
@@ -91,7 +97,13 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
         raise StartupError(f"model {model!r} is neither a folder nor a hub name") from error
     except errors.GatedRepoError as error:
         raise StartupError(
-            f"model {model!r} is gated: accept its terms and set HF_TOKEN"
+            f"model {model!r} is gated: accept its terms at https://huggingface.co/{model}, "
+            f"and {_GIVE_TOKEN}"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise StartupError(
+            f"model {model!r} is not a folder, and the hub does not know it. If it is private, "
+            f"{_GIVE_TOKEN}"
         ) from error
     except Exception as error:  # The hub's exception types change with its HTTP library.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -15,6 +15,8 @@ from kvferry_engine.kv_layout import PAGE_TOKENS
 
 GATHERED_TOKENS = 1 << 17
 """The most tokens of one layer that a batch of several sequences copies out of the pool."""
+_TILE_QUERIES = 512
+"""A longer chunk attends in parts, since a mask grows with queries times keys."""
 
 Integers = NDArray[np.int64]
 
@@ -36,12 +38,13 @@ class PagedAttention:
     def __init__(self, pool: Pool, device: Device, chunks: Sequence[Chunk]) -> None:
         self._pool, self._device = pool, device
         self._masks: dict[int | None, list[torch.Tensor]] = {}
+        wanted = _logit_rows(chunks)
+        chunks = [tile for chunk in chunks for tile in pieces(chunk, _TILE_QUERIES)]
         positions = [np.arange(chunk.start, _end(chunk)) for chunk in chunks]
         ends = np.cumsum([len(chunk.tokens) for chunk in chunks])
         rows = [np.arange(end - len(own), end) for end, own in zip(ends, positions, strict=True)]
-        wanted = [own[len(own) - c.logit_rows :] for own, c in zip(rows, chunks, strict=True)]
         self.positions = np.concatenate(positions)
-        self.logit_rows = device.upload(np.concatenate(wanted))
+        self.logit_rows = device.upload(wanted)
         self._written = self._places(np.concatenate([*map(self._slots, chunks, positions)]))
 
         self._batches = []
@@ -67,6 +70,7 @@ class PagedAttention:
         values: torch.Tensor,
         scale: float | None = None,
         window: int | None = None,
+        cap: float | None = None,
     ) -> torch.Tensor:
         """Stores the keys and values, then attends. All are [row, head, dimension]."""
         stored = self._pool.keys[layer], self._pool.values[layer]
@@ -80,7 +84,7 @@ class PagedAttention:
             keys, values = (
                 part[batch.places].to(queries.dtype).contiguous().transpose(1, 2) for part in stored
             )
-            attended[batch.rows] = attend(queries[batch.rows], keys, values, visible, scale)
+            attended[batch.rows] = attend(queries[batch.rows], keys, values, visible, scale, cap)
         return attended
 
     def _slots(self, chunk: Chunk, positions: Integers) -> Integers:
@@ -98,6 +102,7 @@ def attend(
     values: torch.Tensor,
     visible: torch.Tensor,
     scale: float | None = None,
+    cap: float | None = None,
 ) -> torch.Tensor:
     """Takes and gives [chunk, query, head, dimension]. KV is [chunk, head, key, dimension].
 
@@ -107,9 +112,13 @@ def attend(
     count, kv_heads = queries.shape[1], keys.shape[1]
     grouped = torch.unflatten(queries, 2, (kv_heads, -1)).permute(0, 2, 3, 1, 4)
     mask = visible.repeat(1, grouped.shape[2], 1)[:, None]
-    attended = functional.scaled_dot_product_attention(
-        grouped.flatten(2, 3), keys, values, attn_mask=mask, scale=scale
-    )
+    grouped = grouped.flatten(2, 3)
+    if cap is None:
+        attended = functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+    else:
+        scores = (grouped @ keys.mT).float() * (scale or keys.shape[-1] ** -0.5)
+        scores = (torch.tanh(scores / cap) * cap).masked_fill(~mask, -torch.inf)
+        attended = scores.softmax(-1).to(values.dtype) @ values
     return torch.unflatten(attended, 2, (-1, count)).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 
@@ -117,6 +126,24 @@ def _visible(batch: _Batch, window: int | None) -> torch.Tensor:
     keys = torch.arange(batch.places[0].shape[1], device=batch.positions.device)
     own = batch.positions[..., None]
     return keys <= own if window is None else (keys <= own) & (keys > own - window)
+
+
+def pieces(chunk: Chunk, most: int) -> list[Chunk]:
+    """Parts of at most that many tokens. The last needs logits if the chunk does."""
+    count = len(chunk.tokens)
+    return [
+        chunk._replace(
+            tokens=chunk.tokens[at : at + most],
+            start=chunk.start + at,
+            needs_logits=chunk.needs_logits and at + most >= count,
+        )
+        for at in range(0, count, most)
+    ]
+
+
+def _logit_rows(chunks: Sequence[Chunk]) -> Integers:
+    ends = zip(np.cumsum([len(chunk.tokens) for chunk in chunks]), chunks, strict=True)
+    return np.concatenate([np.arange(end - chunk.logit_rows, end) for end, chunk in ends])
 
 
 def _end(chunk: Chunk) -> int:

@@ -1,5 +1,6 @@
 """A torch device, and what differs between kinds of them."""
 
+import re
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,10 +10,29 @@ from numpy.typing import NDArray
 
 from kvferry_common.errors import StartupError
 
+_NEURON_INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
+
+
+def check_device(name: str) -> None:
+    """Refuses what cannot work, without starting a runtime."""
+    if not re.fullmatch(r"(cpu|cuda|neuron)(:\d+)?", name):
+        raise StartupError(f"--device {name} is not cpu, cuda, cuda:N or neuron")
+    if name.startswith("cuda") and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise StartupError(
+            f"--device {name} needs a CUDA build of torch, not {torch.__version__}: "
+            "pip install --force-reinstall torch --index-url https://pypi.org/simple"
+        )
+    if name.startswith("neuron") and not hasattr(torch, "neuron"):
+        raise StartupError(
+            f"--device {name} needs a Neuron SDK. For 2.33 and later (--backend fixed): "
+            f"pip install '.[neuron-native]' {_NEURON_INDEX}; for 2.28 to 2.31 (--backend nxdi): "
+            f"pip install '.[neuron]' {_NEURON_INDEX}"
+        )
+
 
 class Device:
     def __init__(self, name: str) -> None:
-        """Raises StartupError, which says what to install if that is the cause."""
+        """Starts the device's runtime. Raises StartupError."""
         try:
             self.where = torch.zeros(1, device=name).device
             self.module: Any = torch.get_device_module(self.where)
@@ -21,6 +41,17 @@ class Device:
             raise StartupError(f"--device {name} cannot be used: {reason}") from error
         self.is_host = name == "cpu"
         """`cpu:0` is not: it runs as an accelerator would, for where there is none to try."""
+
+    def free_bytes(self) -> int | None:
+        """None for a CPU."""
+        match self.where.type:
+            case "cpu":
+                return None
+            case "cuda":
+                return torch.cuda.mem_get_info(self.where)[0]
+            case _:
+                # A NeuronCore belongs to one process.
+                return int(self.module.get_device_properties(self.where).total_memory)
 
     def compute_dtype(self, kv_dtype: str) -> torch.dtype:
         # On most CPUs torch multiplies 16-bit floats several times more slowly than fp32.
@@ -43,7 +74,7 @@ class Stream:
         if device.where.type != "cpu":
             # What has been queued so far, such as weights, must not be overtaken.
             self._module.synchronize(device.where)
-            self._stream = self._module.Stream(device.where)
+            self._stream = self._module.Stream(device=device.where)
 
     def current(self) -> AbstractContextManager[None]:
         context: AbstractContextManager[None] = self._module.stream(self._stream)

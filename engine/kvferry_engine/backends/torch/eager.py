@@ -5,13 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from kvferry_common.errors import StartupError
+from kvferry_common.model_files import ModelFiles
 from kvferry_engine.backends.base import Backend, Chunk
 from kvferry_engine.backends.loader import Shard
 from kvferry_engine.backends.torch.attention import PagedAttention
 from kvferry_engine.backends.torch.device import Device
 from kvferry_engine.backends.torch.llama import Llama
+from kvferry_engine.backends.torch.loader import LlamaLoader
 from kvferry_engine.backends.torch.pool import Pool
 from kvferry_engine.backends.torch.pooled import PooledBackend
+from kvferry_engine.kv_layout import KvLayout
+from kvferry_engine.options import EngineOptions
 
 
 class EagerBackend(PooledBackend):
@@ -27,3 +32,16 @@ class EagerBackend(PooledBackend):
         tokens = self._device.upload(np.concatenate([chunk.tokens for chunk in chunks]))
         rotations = self._device.upload(self._model.config.rotations(attention.positions))
         return self._model.logits(tokens, rotations, attention.logit_rows, attention)
+
+
+class EagerLoader(LlamaLoader):
+    has_second_stream = True
+
+    def __init__(self, files: ModelFiles, options: EngineOptions) -> None:
+        if options.device.startswith("neuron"):
+            raise StartupError("on Neuron, --backend torch would compile at each step: use fixed")
+        super().__init__(files, options)
+
+    def _load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
+        model, pool = self._load_model(layout, shard), Pool(self._device, layout, memory)
+        return EagerBackend(model, self._device, pool, threads)

@@ -11,21 +11,25 @@ from kvferry_engine.kv_layout import PAGE_TOKENS, KvLayout
 
 _COPY_BYTES = 32 << 20
 """Bounds the pinned and device memory that one copy needs."""
+_FIXED_COPY_BLOCKS = 8
 
 
 class Pool:
     """On a device too it has the layout of `kv_layout`. Two threads may use it at once."""
 
-    def __init__(self, device: Device, layout: KvLayout, memory: memoryview) -> None:
+    def __init__(
+        self, device: Device, layout: KvLayout, memory: memoryview, *, fixed_shapes: bool = False
+    ) -> None:
+        """With `fixed_shapes` all copies are of one size, since a new one would be compiled."""
         self.layout = layout
-        self._device = device
+        self._device, self._fixed_shapes = device, fixed_shapes
         count = layout.blocks_in(len(memory))
         size_bytes = count * layout.block_bytes
         host = torch.frombuffer(memory[:size_bytes], dtype=getattr(torch, layout.dtype))
         self._host = self.blocks = host.view(count, -1)
         self.device_memory = None
         if not device.is_host:
-            self.blocks = torch.zeros_like(self._host, device=device.where)
+            self.blocks = torch.zeros(self._host.shape, dtype=host.dtype, device=device.where)
             index = device.where.index or 0
             self.device_memory = DeviceMemory(self.blocks.data_ptr(), size_bytes, index)
 
@@ -48,7 +52,7 @@ class Pool:
             for indices, buffer in self._pieces(blocks):
                 torch.index_select(self._host, 0, indices, out=buffer)
                 arrived = buffer.to(self._device.where, non_blocking=True)
-                self.blocks.index_copy_(0, indices.to(self._device.where), arrived)
+                self.blocks[indices.to(self._device.where)] = arrived
             self._arriving.update(blocks)
 
     def stage(self, blocks: Sequence[int]) -> None:
@@ -60,7 +64,7 @@ class Pool:
                 leaving = self.blocks.index_select(0, indices.to(self._device.where))
                 buffer.copy_(leaving, non_blocking=True)
                 self._copies.finish()
-                self._host.index_copy_(0, indices, buffer)
+                self._host[indices] = buffer
 
     def await_blocks(self, tables: Iterable[Sequence[int]]) -> None:
         """Returns once no copy into any of these blocks is under way."""
@@ -73,8 +77,11 @@ class Pool:
     def _pieces(self, blocks: Sequence[int]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Indices and a host buffer. torch reuses a pinned one only once its copy has ended."""
         most = max(1, _COPY_BYTES // self.layout.block_bytes)
+        if self._fixed_shapes:
+            most = min(most, _FIXED_COPY_BLOCKS)
+            blocks = [*blocks, *[*blocks[-1:]] * (-len(blocks) % most)]
         pinned = self._device.where.type == "cuda"
         for start in range(0, len(blocks), most):
-            indices = torch.tensor(blocks[start : start + most])
+            indices = torch.tensor(blocks[start : start + most], dtype=torch.int32)
             shape = (len(indices), self._host.shape[1])
             yield indices, torch.empty(shape, dtype=self._host.dtype, pin_memory=pinned)

@@ -20,7 +20,9 @@ class PooledBackend(Backend):
         self._stream = Stream(device)
 
     def step(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        self._use_threads()
+        # The setting belongs to the calling thread, which need not be the one that loaded.
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
         self._pool.await_blocks(chunk.blocks for chunk in chunks)
         with torch.no_grad(), self._stream.current():
             logits = self._logits(chunks).cpu()
@@ -37,8 +39,3 @@ class PooledBackend(Backend):
     @abstractmethod
     def _logits(self, chunks: Sequence[Chunk]) -> torch.Tensor:
         """As `step`, in fp32."""
-
-    def _use_threads(self) -> None:
-        # The setting belongs to the calling thread, which need not be the one that loaded.
-        if torch.get_num_threads() != self._threads:
-            torch.set_num_threads(self._threads)

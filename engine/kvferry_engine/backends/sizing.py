@@ -1,0 +1,52 @@
+"""The type of the KV, and how many blocks of it a pool holds."""
+
+from kvferry_common.errors import StartupError
+from kvferry_engine.kv_layout import DTYPES, KvLayout
+from kvferry_engine.options import EngineOptions
+from kvferry_engine.resources import usable_memory_bytes
+
+_DEFAULT_HOST_BYTES = 1 << 30
+_DEVICE_SHARE = 0.85
+"""Of free device memory, for weights and pool. Activations and collectives need the rest."""
+
+
+def choose_kv_dtype(options: EngineOptions, weights_dtype: str) -> str:
+    if options.dtype in DTYPES:
+        return options.dtype
+    if options.dtype != "auto":
+        raise StartupError(f"--dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
+    if options.device != "cpu":
+        return "bfloat16" if weights_dtype == "float32" else weights_dtype
+    # A CPU computes in fp32, and float16 keeps three bits more of that than bfloat16 would.
+    return "float16" if weights_dtype == "bfloat16" else weights_dtype
+
+
+def host_blocks(options: EngineOptions, layout: KvLayout, context: int) -> int:
+    asked, affordable = options.kv_blocks, usable_memory_bytes() // layout.block_bytes
+    if asked is None:
+        one_context = -(-context // layout.block_size)
+        return min(max(_DEFAULT_HOST_BYTES // layout.block_bytes, one_context), affordable // 4)
+    if asked > affordable:
+        raise StartupError(
+            f"--kv-blocks {asked} is over the {affordable} that all memory would hold"
+        )
+    return asked
+
+
+def device_blocks(
+    options: EngineOptions, layout: KvLayout, free_bytes: int, weight_bytes: int
+) -> int:
+    """For one rank, which has yet to load its weights."""
+    asked, size = options.kv_blocks, layout.block_bytes
+    fitting = (int(free_bytes * (1 if asked else _DEVICE_SHARE)) - weight_bytes) // size
+    if fitting < 1:
+        raise StartupError(
+            f"{weight_bytes / 2**30:.1f} GiB of weights leave no room for KV in the "
+            f"{free_bytes / 2**30:.1f} GiB free on {options.device}: raise --tensor-parallel-size"
+        )
+    if asked is None:
+        # Each block has a twin in host memory, which a transfer makes resident.
+        return min(fitting, usable_memory_bytes() // 2 // options.tensor_parallel_size // size)
+    if asked > fitting:
+        raise StartupError(f"--kv-blocks {asked} is over the {fitting} that fit {options.device}")
+    return asked

@@ -1,0 +1,1 @@
+"""Any other decoder with ordinary attention: transformers computes it, on our paged pool."""
