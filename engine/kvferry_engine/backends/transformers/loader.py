@@ -58,8 +58,9 @@ class TransformersLoader(TorchLoader):
 
     def _load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        auto: Any = transformers.AutoModelForCausalLM
         with _refusing():
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            model, report = auto.from_pretrained(
                 self._files.folder,
                 config=self._config,
                 dtype=self._device.compute_dtype(layout.dtype),
