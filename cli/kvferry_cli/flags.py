@@ -89,7 +89,9 @@ class WorkerFlags:
     )
     kv_blocks: Annotated[
         int | None,
-        _flag("Worker", "Blocks in the pool.", min=1, show_default="1 GiB, or one full context"),
+        _flag(
+            "Worker", "Blocks in the pool.", min=1, show_default="1 GiB, or what a device has free"
+        ),
     ] = None
     context_buckets: Annotated[
         str | None,
