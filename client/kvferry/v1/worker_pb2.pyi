@@ -21,14 +21,27 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class WatchRequest(_message.Message):
+    """A coordinator with many workers asks each for less."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
+    MAX_HASHES_FIELD_NUMBER: _builtins.int
+    MIN_INTERVAL_MS_FIELD_NUMBER: _builtins.int
+    max_hashes: _builtins.int
+    """A pool with more blocks than this reports only that share of them: those with the lowest
+    hashes. 0 asks for all.
+    """
+    min_interval_ms: _builtins.int
+    """The least time between messages. Heartbeats come whatever it is."""
     def __init__(
         self,
+        *,
+        max_hashes: _builtins.int = ...,
+        min_interval_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_hashes", b"max_hashes", "min_interval_ms", b"min_interval_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -82,6 +95,7 @@ class WorkerDescription(_message.Message):
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     BATCH_SEQUENCES_FIELD_NUMBER: _builtins.int
+    SCHEDULING_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     incarnation: _builtins.str
     """Changes each time that the worker starts."""
@@ -93,6 +107,8 @@ class WorkerDescription(_message.Message):
     """How many of those can run at once."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
+    @_builtins.property
+    def scheduling(self) -> Global___Scheduling: ...
     def __init__(
         self,
         *,
@@ -102,14 +118,58 @@ class WorkerDescription(_message.Message):
         max_sequence_tokens: _builtins.int = ...,
         max_sequences: _builtins.int = ...,
         batch_sequences: _builtins.int = ...,
+        scheduling: Global___Scheduling | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "scheduling", b"scheduling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_sequences", b"batch_sequences", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_sequences", b"batch_sequences", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "protocol_version", b"protocol_version", "scheduling", b"scheduling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerDescription: _TypeAlias = WorkerDescription  # noqa: Y015
+
+@_typing.final
+class Scheduling(_message.Message):
+    """What `kvferry plan` needs to build a scheduler like this worker's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_BESIDE_DECODES_FIELD_NUMBER: _builtins.int
+    MIXED_BATCHES_FIELD_NUMBER: _builtins.int
+    CHUNKED_PREFILL_FIELD_NUMBER: _builtins.int
+    PREFIX_REUSE_FIELD_NUMBER: _builtins.int
+    PREFILLS_PER_STEP_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    prefill_tokens: _builtins.int
+    """Prompt tokens in one step, alone and beside running streams."""
+    prefill_tokens_beside_decodes: _builtins.int
+    mixed_batches: _builtins.bool
+    """What the back end can do."""
+    chunked_prefill: _builtins.bool
+    prefix_reuse: _builtins.bool
+    prefills_per_step: _builtins.int
+    """0 is no limit."""
+    block_bytes: _builtins.int
+    """The size of one block's KV."""
+    def __init__(
+        self,
+        *,
+        prefill_tokens: _builtins.int = ...,
+        prefill_tokens_beside_decodes: _builtins.int = ...,
+        mixed_batches: _builtins.bool = ...,
+        chunked_prefill: _builtins.bool = ...,
+        prefix_reuse: _builtins.bool = ...,
+        prefills_per_step: _builtins.int = ...,
+        block_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "chunked_prefill", b"chunked_prefill", "mixed_batches", b"mixed_batches", "prefill_tokens", b"prefill_tokens", "prefill_tokens_beside_decodes", b"prefill_tokens_beside_decodes", "prefills_per_step", b"prefills_per_step", "prefix_reuse", b"prefix_reuse"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scheduling: _TypeAlias = Scheduling  # noqa: Y015
 
 @_typing.final
 class Fingerprint(_message.Message):

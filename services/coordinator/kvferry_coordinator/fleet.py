@@ -23,6 +23,8 @@ logger = logging.getLogger("kvferry.fleet")
 _REPLACEMENT_WAIT_S = 30.0
 """How long a sequence that no worker can run waits for one, as for a restart."""
 _HAND_BACK_WAIT_S = 0.5
+_REBALANCE_S_PER_WORKER = 1e-4
+"""A rebalance looks at every worker, so in a large fleet many reports share one."""
 
 
 class Movable(Protocol):
@@ -36,12 +38,13 @@ class Fleet:
         self, tokenizer_digest: str, settings: CoordinatorSettings, dialer: Dialer
     ) -> None:
         self.membership = Membership(
-            tokenizer_digest, settings.failure_timeout_s, dialer, self.rebalance
+            tokenizer_digest, settings.failure_timeout_s, dialer, self._on_report
         )
         self.members = self.membership.members.values()
+        self.roster = self.membership.roster
         self.decoding: dict[Placement, Movable] = {}
         self._router = Router(settings)
-        self._pooled = self._router.pooled
+        self._next_rebalance: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
 
     async def changed(self) -> None:
@@ -49,7 +52,7 @@ class Fleet:
 
     async def route(self, sequence: SequenceView) -> Route[Member]:
         give_up_at = time.monotonic() + _REPLACEMENT_WAIT_S
-        while (route := self._router.route(sequence, self.members, time.monotonic())) is None:
+        while (route := self._router.route(sequence, self.roster, time.monotonic())) is None:
             try:
                 await asyncio.wait_for(self.changed(), give_up_at - time.monotonic())
             except TimeoutError:
@@ -63,12 +66,12 @@ class Fleet:
 
     def is_retiring(self, member: Member) -> bool:
         """Whether the ready workers all have other weights, as late in a rolling upgrade."""
-        fingerprints = [each.fingerprint for each in self.ready_members]
+        fingerprints = [each.fingerprint for each in self.roster.ready_kinds]
         return bool(fingerprints) and member.fingerprint not in fingerprints
 
     async def await_hand_back(self, member: Member) -> None:
         """Lets streams leave a worker before a prompt arrives there to slow them down."""
-        if self._pooled != self._router.pooled:
+        if self._router.switched:
             self.rebalance()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_HAND_BACK_WAIT_S):
@@ -78,10 +81,10 @@ class Fleet:
     def rebalance(self) -> None:
         now = time.monotonic()
         self._router.observe(self.members, now)
-        if self._pooled != self._router.pooled:
-            self._pooled = self._router.pooled
-            logger.info("the fleet is %s", "pooled" if self._pooled else "split by role")
-            if not self._pooled:
+        if self._router.switched:
+            self._router.switched = False
+            logger.info("the fleet is %s", "pooled" if self._router.pooled else "split by role")
+            if not self._router.pooled:
                 self._hand_back_prompts()
         while move := self._router.next_move(self.members, now):
             placement, target = move
@@ -111,6 +114,15 @@ class Fleet:
         response.workers.extend(self.membership.others.values())
         response.workers.sort(key=lambda each: (each.role != Role.PREFILL, each.address))
         return response
+
+    def _on_report(self) -> None:
+        def rebalance() -> None:
+            self._next_rebalance = None
+            self.rebalance()
+
+        if not self._next_rebalance:
+            delay_s = len(self.members) * _REBALANCE_S_PER_WORKER
+            self._next_rebalance = asyncio.get_running_loop().call_later(delay_s, rebalance)
 
     def _hand_back_prompts(self) -> None:
         for member in self.members:

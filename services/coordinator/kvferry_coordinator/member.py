@@ -5,14 +5,19 @@ from collections.abc import Callable
 import grpc
 
 from kvferry.v1 import decode_pb2_grpc, prefill_pb2_grpc, worker_pb2
+from kvferry_coordinator.prefix_index import PrefixIndex
 from kvferry_coordinator.views import WorkerView
 
 
 class Member(WorkerView):
     def __init__(
-        self, address: str, description: worker_pb2.WorkerDescription, channel: grpc.aio.Channel
+        self,
+        address: str,
+        description: worker_pb2.WorkerDescription,
+        expected: PrefixIndex["Member"],
+        channel: grpc.aio.Channel,
     ) -> None:
-        super().__init__(address, description)
+        super().__init__(address, description, expected)
         self.prefill = prefill_pb2_grpc.PrefillServiceStub(channel)
         self.decode = decode_pb2_grpc.DecodeServiceStub(channel)
         self.on_loss: set[Callable[[str], None]] = set()

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import logging
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from random import Random
 
 import grpc
 
@@ -15,6 +16,8 @@ from kvferry_common.fingerprints import describe_differences
 from kvferry_common.fleet import State
 from kvferry_common.wire import PROTOCOL_VERSION
 from kvferry_coordinator.member import Member
+from kvferry_coordinator.roster import Roster
+from kvferry_coordinator.watch_terms import rounded_size, watch_request
 
 logger = logging.getLogger("kvferry.membership")
 
@@ -29,6 +32,8 @@ class Membership:
     ) -> None:
         self.members: dict[str, Member] = {}
         """By address, those that can be spoken to."""
+        self.roster: Roster[Member] = Roster(Random())
+        """The same, arranged for routing."""
         self.others: dict[str, admin_pb2.WorkerStatus] = {}
         """By address, those that are down or incompatible."""
         self._tokenizer_digest = tokenizer_digest
@@ -83,21 +88,25 @@ class Membership:
             self._answered.discard(address)
 
     async def _watch(self, address: str, channel: grpc.aio.Channel) -> None:
-        stub = worker_pb2_grpc.WorkerServiceStub(channel)
-        reports = aiter(stub.Watch(worker_pb2.WatchRequest()))
+        reports = self._reports(channel)
         reason = None
         try:
-            report = await asyncio.wait_for(anext(reports), self._timeout_s)
+            # Python 3.11's wait_for can swallow a cancellation, and then `close` never returns.
+            async with asyncio.timeout(self._timeout_s):
+                report = await anext(reports)
             self._answered.add(address)
             description = report.description
             problem = self._incompatibility(description)
             if problem:
                 self._set_aside(address, report.status, problem)
             else:
-                self._join(Member(address, description, channel), report)
+                self._join(Member(address, description, self.roster.expected, channel), report)
             while True:
                 async with asyncio.timeout(self._timeout_s):
                     report = await anext(reports)
+                if report.description.incarnation not in ("", description.incarnation):
+                    reason = "it has restarted"
+                    return
                 if member := self.members.get(address):
                     self._update(member, report)
                 elif not problem and not self._is_member(description):
@@ -113,8 +122,29 @@ class Membership:
             elif error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 self._set_aside(address, admin_pb2.WorkerStatus(), "it has another cluster secret")
         finally:
-            if (member := self.members.pop(address, None)) and reason:
-                self._leave(member, reason)
+            if member := self.members.pop(address, None):
+                self.roster.remove(member)
+                if reason:
+                    self._leave(member, reason)
+            await reports.aclose()
+
+    async def _reports(
+        self, channel: grpc.aio.Channel
+    ) -> AsyncGenerator[worker_pb2.WatchResponse, None]:
+        """Watches anew, on other terms, whenever the fleet has grown or shrunk by much."""
+        stub, size = worker_pb2_grpc.WorkerServiceStub(channel), 0
+        while True:
+            size = rounded_size(len(self._watchers), size)
+            call = stub.Watch(watch_request(size))
+            try:
+                async for report in call:
+                    yield report
+                    if rounded_size(len(self._watchers), size) != size:
+                        break
+                else:
+                    return
+            finally:
+                call.cancel()
 
     def _incompatibility(self, description: worker_pb2.WorkerDescription) -> str | None:
         if (version := description.protocol_version) != PROTOCOL_VERSION:
@@ -139,7 +169,7 @@ class Membership:
         if self._is_member(member.description):  # As over both IPv4 and IPv6.
             return
         logger.info("%s worker %s joined", report.status.role, member.address)
-        for other in self.members.values():
+        for other, *_ in self.roster.groups:
             if differences := describe_differences(member.fingerprint, other.fingerprint):
                 logger.warning(
                     "workers %s and %s differ in %s, so no request will use both",
@@ -153,7 +183,7 @@ class Membership:
         state = report.status.state
         if state not in (State.READY, member.status.state):
             logger.info("worker %s is %s", member.address, state)
-        member.update(report)
+        self.roster.update(member, report)
         if state == State.STUCK:
             member.abort_calls("it is stuck")
         self._on_change()

@@ -24,7 +24,7 @@ class Pairs:
         sources[source] = (sources.get(source, (0, now))[0] + 1, now)
 
     def avoided_sources(self, reader: WorkerView, now: float) -> list[WorkerView]:
-        if reader not in self._failures:
+        if not self._failures or reader not in self._failures:
             return []
         return [
             source

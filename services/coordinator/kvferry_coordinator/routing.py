@@ -1,13 +1,17 @@
 """Chooses workers by predicted cost, in units of the time that it takes to prefill one token."""
 
+import bisect
 import itertools
+import math
 from collections.abc import Collection, Iterator
+from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from kvferry_common.errors import OverloadedError
 from kvferry_common.fleet import Role, State
 from kvferry_coordinator.demand import STREAM_TOKENS, Demand
 from kvferry_coordinator.pairs import Pairs
+from kvferry_coordinator.roster import Roster, Shortlist
 from kvferry_coordinator.settings import CoordinatorSettings, Disaggregate
 from kvferry_coordinator.views import Placement, SequenceView, WorkerView
 
@@ -38,26 +42,26 @@ class Router:
         self.pairs = Pairs()
         self.pooled = settings.elastic
         """Whether roles are ignored for now."""
+        self.switched = False
+        """Whether that has changed since the caller last acted on it, and cleared this."""
         self._settings = settings
         self._demand = Demand()
         self._turns = itertools.count(1)
 
     def route(
-        self, sequence: SequenceView, workers: Collection[Worker], now: float
+        self, sequence: SequenceView, workers: Roster[Worker], now: float
     ) -> Route[Worker] | None:
         """None if no worker can run the sequence. One that has not begun may be refused."""
-        sources = [each for each in workers if each.status.state in (State.READY, State.DRAINING)]
-        cached = {each: each.cached_tokens(sequence) for each in sources}
-        uncached = len(sequence.tokens) - max(cached.values(), default=0)
+        shortlist = workers.shortlist(sequence)
+        uncached = len(sequence.tokens) - max(shortlist.cached.values(), default=0)
         self._note_demand(uncached, sequence.remaining, now)
-        suitable = [each for each in sources if each.suits(sequence)]
+        suitable = [each for each in shortlist.workers if each.suits(sequence)]
         # A draining worker is better than a broken stream.
         last_resort = suitable if sequence.fingerprint else []
         usable = [each for each in suitable if each.ready] or last_resort
         if not usable:
             return None
-        starts = {each: self._start_on(each, sequence, cached, now) for each in usable}
-        options = list(self._options(sequence, starts, cached, now))
+        options = list(self._options(sequence, usable, shortlist, now))
         if sequence.fingerprint is None:
             options = [(cost, route) for cost, route in options if not _is_full(route)]
             if not options:
@@ -80,34 +84,39 @@ class Router:
 
     def next_move(self, workers: Collection[Worker], now: float) -> tuple[Placement, Worker] | None:
         """A running sequence that would be better off on another worker."""
+        by_load: list[tuple[int, Worker]] = []
         for source in workers:
+            if not source.placements:
+                continue
             draining = source.status.state == State.DRAINING
             must_leave = draining or not self._decodes(source)
             if not must_leave and not self._settings.elastic:
                 continue
+            movable = [each for each in source.placements if _may_move(each, draining, now)]
             wave = [each for each in source.placements if each.leaving]
-            if len(wave) >= _MOVES_PER_WAVE or any(each.copied for each in wave):
+            if not movable or len(wave) >= _MOVES_PER_WAVE or any(each.copied for each in wave):
                 continue
+            by_load = by_load or sorted(
+                ((each.streams, each) for each in workers if each.ready), key=itemgetter(0)
+            )
+            too_many = math.inf if must_leave else source.streams - 1
+            lighter = by_load[: bisect.bisect_left(by_load, too_many, key=itemgetter(0))]
             peers = [
                 each
-                for each in workers
-                if each is not source and each.ready and self._can_pair(source, each, now)
+                for _, each in lighter
+                if each is not source and self._can_pair(source, each, now)
             ]
             targets = [each for each in peers if self._decodes(each)] or (peers if draining else [])
-            if not must_leave:
-                targets = [each for each in targets if each.streams + 1 < source.streams]
-            for target in sorted(targets, key=lambda each: each.streams):
-                for placement in source.placements:
-                    sequence, since = placement.sequence, placement.movable_from
-                    worthwhile = draining or sequence.remaining > STREAM_TOKENS
-                    fits = worthwhile and since is not None and since <= now
-                    if fits and target.suits(sequence) and target.has_room_for(sequence):
+            for target in targets:
+                for placement in movable:
+                    if target.suits(placement.sequence) and target.has_room_for(placement.sequence):
                         return placement, target
         return None
 
     def _note_demand(self, prefill_tokens: int, tokens_to_go: int, now: float) -> None:
         self._demand.note(prefill_tokens, tokens_to_go, now)
-        self.pooled = self._settings.elastic and not self._demand.is_mixed(now)
+        if self.pooled != (self._settings.elastic and not self._demand.is_mixed(now)):
+            self.pooled, self.switched = not self.pooled, not self.switched
 
     def _decodes(self, worker: WorkerView) -> bool:
         return self.pooled or worker.status.role == Role.DECODE
@@ -117,44 +126,64 @@ class Router:
         return source.fingerprint == reader.fingerprint and source not in avoided
 
     def _start_on(
-        self, worker: Worker, sequence: SequenceView, cached: dict[Worker, int], now: float
+        self, worker: Worker, sequence: SequenceView, shortlist: Shortlist[Worker], now: float
     ) -> tuple[int, Route[Worker]]:
         """What it costs this worker to get to the next token."""
-        holders = [each for each in cached if self._can_pair(each, worker, now)]
-        holder = max(holders, key=lambda each: (cached[each], each is worker))
-        known = max(cached[holder], worker.expected_tokens(sequence))
-        missing = len(sequence.tokens) - known
-        fetch_cost = (cached[holder] - cached[worker]) // _FETCHES_PER_PREFILL
+        own = cached = shortlist.cached.get(worker, 0)
+        peer = None
+        for holder, tokens in shortlist.cached.items():
+            if tokens <= own:
+                break
+            if self._can_pair(holder, worker, now):
+                peer, cached = holder, tokens
+                break
+        missing = len(sequence.tokens) - max(cached, shortlist.expected.get(worker, 0))
         # Computing counts twice: it delays this sequence, and also whichever comes next.
-        cost = worker.prefill_backlog + 2 * missing + fetch_cost
-        return cost, Route(worker, missing, None if holder is worker else holder, None)
+        cost = worker.prefill_backlog + 2 * missing + (cached - own) // _FETCHES_PER_PREFILL
+        return cost, Route(worker, missing, peer, None)
 
     def _options(
-        self,
-        sequence: SequenceView,
-        starts: dict[Worker, tuple[int, Route[Worker]]],
-        cached: dict[Worker, int],
-        now: float,
+        self, sequence: SequenceView, usable: list[Worker], shortlist: Shortlist[Worker], now: float
     ) -> Iterator[tuple[int, Route[Worker]]]:
-        mode = self._settings.disaggregate
-        prefillers = [each for each in starts if not self._decodes(each)]
-        for decoder in [each for each in starts if self._decodes(each)] or prefillers:
+        """The best route through each decoder."""
+
+        def preference(start: tuple[int, Route[Worker]]) -> tuple[bool, int, int]:
+            cost, route = start
+            return (
+                sequence.fingerprint is None and route.worker.full,
+                cost,
+                route.worker.last_chosen,
+            )
+
+        mode, length = self._settings.disaggregate, len(sequence.tokens)
+        decoders = [each for each in usable if self._decodes(each)]
+        prefillers = [each for each in usable if decoders and not self._decodes(each)]
+        starts = [self._start_on(each, sequence, shortlist, now) for each in prefillers]
+        starts.sort(key=preference)
+        for decoder in decoders or usable:
             crowding = decoder.streams * _STREAM_COST
             crowding += 0 if decoder.has_room_for(sequence) else _NO_ROOM_COST
-            harmless = len(sequence.tokens) - cached[decoder] <= _HARMLESS_PREFILL_TOKENS
+            cached = shortlist.cached.get(decoder, 0)
+            harmless = length - cached <= _HARMLESS_PREFILL_TOKENS
             splits = mode is Disaggregate.ALWAYS or (mode is Disaggregate.AUTO and not harmless)
-            partners = [each for each in prefillers if self._can_pair(each, decoder, now)]
-            if not (splits and partners and self._decodes(decoder)):
-                cost, route = starts[decoder]
-                yield crowding + cost, route
-                continue
-            known = max(cached[decoder], decoder.expected_tokens(sequence))
-            fetch_cost = (len(sequence.tokens) - known) // _FETCHES_PER_PREFILL
-            for cost, route in map(starts.__getitem__, partners):
+            for cost, route in starts if splits else ():
+                if not self._can_pair(route.worker, decoder, now):
+                    continue
                 if sequence.remaining == 1:
                     yield cost, route
                 else:
-                    yield crowding + cost + fetch_cost, route._replace(decoder=decoder)
+                    lacking = length - max(cached, shortlist.expected.get(decoder, 0))
+                    cost += crowding + lacking // _FETCHES_PER_PREFILL
+                    yield cost, Route(route.worker, route.prefill_tokens, route.cache_peer, decoder)
+                break
+            else:
+                cost, route = self._start_on(decoder, sequence, shortlist, now)
+                yield crowding + cost, route
+
+
+def _may_move(placement: Placement, draining: bool, now: float) -> bool:
+    worthwhile = draining or placement.sequence.remaining > STREAM_TOKENS
+    return worthwhile and placement.movable_from is not None and placement.movable_from <= now
 
 
 def _is_full(route: Route[Worker]) -> bool:

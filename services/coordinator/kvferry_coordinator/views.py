@@ -1,13 +1,15 @@
 """What the policies know about sequences and workers. No sockets, no clocks."""
 
-import itertools
-from collections import Counter
-from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvferry.v1 import admin_pb2, worker_pb2
 from kvferry_common.block_hashes import HashChain
 from kvferry_common.fleet import State
+from kvferry_coordinator.prefix_index import PrefixIndex
+
+_EXPECTED_STRIDE = 16
+"""Beyond a placed sequence's first blocks, only every so many and its last are indexed."""
 
 
 @dataclass(eq=False)
@@ -18,7 +20,9 @@ class SequenceView:
     cache_salt: str = ""
     fingerprint: worker_pb2.Fingerprint | None = None
     """Set by the first token. From then on only workers with the same may continue."""
-    _chains: dict[int, HashChain] = field(default_factory=dict)
+    chains: dict[int, HashChain] = field(default_factory=dict)
+    """By block size."""
+    _hashes: dict[int, list[bytes]] = field(default_factory=dict)
 
     @property
     def remaining(self) -> int:
@@ -26,10 +30,12 @@ class SequenceView:
 
     def hashes(self, block_size: int) -> list[bytes]:
         """Of the blocks that a cache could supply, which never include the last token."""
-        if block_size not in self._chains:
-            self._chains[block_size] = HashChain(self.tokens, block_size, self.cache_salt)
-        blocks = range((len(self.tokens) - 1) // block_size)
-        return list(map(self._chains[block_size].of_block, blocks))
+        if block_size not in self.chains:
+            self.chains[block_size] = HashChain(self.tokens, block_size, self.cache_salt)
+        hashes = self._hashes.setdefault(block_size, [])
+        added = range(len(hashes), (len(self.tokens) - 1) // block_size)
+        hashes += map(self.chains[block_size].of_block, added)
+        return hashes
 
 
 @dataclass(eq=False)
@@ -48,7 +54,10 @@ class Placement:
 
 
 class WorkerView:
-    def __init__(self, address: str, description: worker_pb2.WorkerDescription) -> None:
+    def __init__(
+        self, address: str, description: worker_pb2.WorkerDescription, expected: PrefixIndex[Any]
+    ) -> None:
+        """`expected` is the fleet's index of the blocks that placed sequences will bring."""
         self.address = address
         self.description = description
         self.fingerprint = description.fingerprint
@@ -57,9 +66,8 @@ class WorkerView:
         self.last_chosen = 0
         self.suspect = False
         """It refused or lost a call, and has not reported since."""
-        self._cached: set[bytes] = set()
-        self._expected: Counter[bytes] = Counter()
-        self._foreign = 0
+        self._expected = expected
+        self._foreign = self._foreign_backlog = 0
 
     @property
     def ready(self) -> bool:
@@ -76,9 +84,7 @@ class WorkerView:
 
     @property
     def prefill_backlog(self) -> int:
-        # The report covers every coordinator, but not what was sent since.
-        own = sum(each.prefill_tokens for each in self.placements)
-        return max(own, self.status.pending_prefill_tokens)
+        return self._foreign_backlog + self._own_backlog()
 
     def has_room_for(self, sequence: SequenceView) -> bool:
         if len(self.placements) + self._foreign >= self.description.batch_sequences:
@@ -92,33 +98,24 @@ class WorkerView:
         fits = sequence.longest <= self.description.max_sequence_tokens
         return fits and not self.suspect and sequence.fingerprint in (None, self.fingerprint)
 
-    def cached_tokens(self, sequence: SequenceView) -> int:
-        return self._prefix_in(self._cached, sequence)
-
-    def expected_tokens(self, sequence: SequenceView) -> int:
-        """The prefix that sequences placed here will bring, such as a request's other choices."""
-        return self._prefix_in(self._expected, sequence)
-
     def place(self, placement: Placement) -> None:
-        self.placements[placement] = placement.sequence.hashes(self.fingerprint.block_size)
-        self._expected.update(self.placements[placement])
+        hashes, stride = placement.sequence.hashes(self.fingerprint.block_size), _EXPECTED_STRIDE
+        self.placements[placement] = hashes[:stride] + hashes[stride::stride] + hashes[-1:]
+        self._expected.add(self, self.placements[placement])
 
     def remove(self, placement: Placement) -> None:
-        for block_hash in self.placements.pop(placement):
-            if (count := self._expected.pop(block_hash)) > 1:
-                self._expected[block_hash] = count - 1
+        self._expected.remove(self, self.placements.pop(placement))
 
-    def update(self, report: worker_pb2.WatchResponse) -> None:
-        self.status = report.status
+    def update(self, status: admin_pb2.WorkerStatus) -> None:
+        self.status = status
         self.suspect = False
-        self._cached.difference_update(report.evicted)
-        self._cached.update(report.cached)
-        self._foreign = max(0, report.status.running - len(self.placements))
+        # Our own share is known exactly, so only other coordinators' is taken from the report.
+        self._foreign = max(0, status.running - len(self.placements))
+        self._foreign_backlog = max(0, status.pending_prefill_tokens - self._own_backlog())
 
     def note_full(self) -> None:
         """Until its next report: other coordinators have filled it since the last."""
         self._foreign = self.description.max_sequences
 
-    def _prefix_in(self, known: Container[bytes], sequence: SequenceView) -> int:
-        size = self.fingerprint.block_size
-        return size * len(list(itertools.takewhile(known.__contains__, sequence.hashes(size))))
+    def _own_backlog(self) -> int:
+        return sum([each.prefill_tokens for each in self.placements])

@@ -7,9 +7,8 @@ import grpc
 
 from kvferry.v1 import worker_pb2
 from kvferry_common.fleet import HEARTBEAT_S
+from kvferry_worker.reports import Reports
 from kvferry_worker.worker import Worker
-
-_MIN_INTERVAL_S = 0.05
 
 
 class WatchService:
@@ -22,23 +21,21 @@ class WatchService:
         context: grpc.aio.ServicerContext[worker_pb2.WatchRequest, worker_pb2.WatchResponse],
     ) -> None:
         worker, changed = self._worker, asyncio.Event()
-        message = worker_pb2.WatchResponse(description=worker.description())
+        description: worker_pb2.WorkerDescription | None = worker.description()
+        pool = worker.steps.scheduler.pool
         worker.watchers.add(changed)
         try:
-            with worker.steps.scheduler.pool.journal() as changes:
+            with pool.journal() as changes:
+                reports = Reports(request, pool.capacity, changes)
                 while True:
                     changed.clear()
-                    message.status.CopyFrom(worker.own_status())
-                    for block_hash, cached in changes.items():
-                        (message.cached if cached else message.evicted).append(block_hash)
-                    changes.clear()
                     try:
-                        await context.write(message)
+                        await context.write(reports.next(worker.own_status(), description))
                     except grpc.aio.BaseError:  # The coordinator has left.
                         return
-                    message = worker_pb2.WatchResponse()
-                    await asyncio.sleep(_MIN_INTERVAL_S)
+                    description = None
+                    await asyncio.sleep(reports.min_interval_s)
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(changed.wait(), HEARTBEAT_S - _MIN_INTERVAL_S)
+                        await asyncio.wait_for(changed.wait(), HEARTBEAT_S - reports.min_interval_s)
         finally:
             worker.watchers.remove(changed)

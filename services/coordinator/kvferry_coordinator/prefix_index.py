@@ -1,0 +1,76 @@
+"""Finds who holds a prefix, in time that depends on the prompt and not on the fleet."""
+
+from collections.abc import Iterable, Sequence
+from random import Random
+from typing import Generic, TypeVar
+
+Holder = TypeVar("Holder")
+
+
+class Hits(Generic[Holder]):
+    """The indexed blocks of one sequence.
+
+    Caches evict a prefix from its end, so whoever holds a block is taken to hold all before it.
+    That is why an index of only some blocks still works.
+    """
+
+    def __init__(self, found: list[tuple[int, dict[Holder, int]]]) -> None:
+        """Takes the number of tokens up to each block's end, longest first, and its holders."""
+        self._found = found
+
+    def best_holders(self, count: int, rng: Random) -> list[Holder]:
+        """Those with the longest prefixes. A draw settles ties, which spreads a popular one."""
+        best: dict[Holder, int] = {}
+        for _, holders in self._found:
+            if holders.keys() <= best.keys():
+                continue
+            others = [each for each in holders if each not in best]
+            if len(best) + len(others) >= count:
+                return [*best, *rng.sample(others, count - len(best))]
+            best |= holders
+        return list(best)
+
+    def tokens_of(self, candidates: Iterable[Holder]) -> dict[Holder, int]:
+        """For those that hold any of it, longest first, and otherwise in the order given."""
+        tokens: dict[Holder, int] = {}
+        order = {each: index for index, each in enumerate(candidates)}
+        unseen = set(order)
+        for length, holders in self._found:
+            if seen := holders.keys() & unseen:
+                tokens |= dict.fromkeys(sorted(seen, key=order.__getitem__), length)
+                unseen -= seen
+        return tokens
+
+
+class PrefixIndex(Generic[Holder]):
+    def __init__(self) -> None:
+        # Most blocks have one holder. Those share a dict, which is copied before it changes.
+        self._holders: dict[bytes, dict[Holder, int]] = {}
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def add(self, holder: Holder, hashes: Iterable[bytes]) -> None:
+        """A hash that is added twice must be removed twice."""
+        alone = {holder: 1}
+        for block_hash in hashes:
+            if (holders := self._holders.get(block_hash)) is None:
+                self._holders[block_hash] = alone
+                continue
+            if len(holders) == 1:
+                holders = self._holders[block_hash] = dict(holders)
+            holders[holder] = holders.get(holder, 0) + 1
+
+    def remove(self, holder: Holder, hashes: Iterable[bytes]) -> None:
+        for block_hash in hashes:
+            holders = self._holders[block_hash]
+            if holders[holder] > 1:
+                holders[holder] -= 1
+            elif len(holders) > 1:
+                del holders[holder]
+            else:
+                del self._holders[block_hash]
+
+    def look_up(self, hashes: Sequence[bytes], block_size: int) -> Hits[Holder]:
+        found = enumerate(map(self._holders.get, hashes), 1)
+        return Hits([(blocks * block_size, holders) for blocks, holders in found if holders][::-1])
