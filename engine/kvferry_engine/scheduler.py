@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ _RANK = attrgetter("rank")
 _ADMISSION_LOOKAHEAD = 8
 _MAX_OVERTAKES = 16
 """After this many, nothing is admitted until the sequence that keeps missing out has room."""
+_MAX_SCORED_TOKENS = 256
+"""In one step. Each makes a row of logits as long as the vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,18 @@ class Shortage(IntEnum):
     STREAM = 2
 
 
+class Lane(Enum):
+    """What a stream of steps computes. PREFILL and DECODE may each have a step under way."""
+
+    BOTH = auto()
+    PREFILL = auto()
+    DECODE = auto()
+
+
 class Step(NamedTuple):
     admitted: list[Sequence]
     work: list[tuple[Sequence, Chunk]]
+    lane: Lane = Lane.BOTH
 
 
 class Scheduler:
@@ -50,7 +61,7 @@ class Scheduler:
         self.limits = limits
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
-        self.in_flight: set[Sequence] = set()
+        self.in_flight: dict[Sequence, Lane] = {}
         self.shortage = Shortage.NONE
         self.preemptions = 0
         self.prefill_tokens = 0
@@ -79,18 +90,20 @@ class Scheduler:
         if sequence.remaining > 1 and not self.limits.prefix_reuse:
             sequence.computed = 0
 
-    def schedule(self) -> Step:
+    def schedule(self, lane: Lane = Lane.BOTH) -> Step:
+        """It also makes room for the other lane, which may then have work."""
         self.shortage = Shortage.NONE
         # Preemption takes from behind, so a victim is gone before this loop comes to it.
-        ready = [each for each in self.running if not each.held and self._make_room(each)]
+        idle = (each for each in self.running if not each.held and each not in self.in_flight)
+        ready = [each for each in idle if self._make_room(each)]
         admitted = self._admit()
         ready += [each for each in admitted if not each.held]
         for sequence in ready:
             if sequence.remaining > 1:
                 self.tables.skip_cached(sequence)
 
-        decodes = [each for each in ready if each.remaining == 1]
-        prompts = [each for each in ready if each.remaining > 1]
+        decodes = [each for each in ready if each.remaining == 1 and lane is not Lane.PREFILL]
+        prompts = [each for each in ready if each.remaining > 1 and lane is not Lane.DECODE]
         budget = self.budget.prefill_tokens
         if decodes:
             budget = self.budget.prefill_tokens_beside_decodes
@@ -99,8 +112,8 @@ class Scheduler:
         self._prefilled_last = bool(prompts)
 
         sizes = [(each, 1) for each in decodes] + self._choose_prefills(prompts, budget)
-        self.in_flight = {sequence for sequence, _ in sizes}
-        return Step(admitted, [(sequence, _chunk(sequence, size)) for sequence, size in sizes])
+        self.in_flight.update((sequence, lane) for sequence, _ in sizes)
+        return Step(admitted, [(each, _chunk(each, size)) for each, size in sizes], lane)
 
     def commit(self, step: Step, next_tokens: Iterable[int]) -> None:
         """Takes one token for each chunk that needed logits."""
@@ -112,20 +125,22 @@ class Scheduler:
             if chunk.needs_logits:
                 sequence.tokens.append(next(tokens))
             self.tables.advance(sequence, chunk.start + len(chunk.tokens))
-        self.end_step()
+        self.end_step(step.lane)
 
-    def end_step(self) -> None:
+    def end_step(self, lane: Lane = Lane.BOTH) -> None:
         """In place of `commit`, for a step that failed."""
-        self.in_flight = set()
-        while self._removed_in_flight:
-            self.tables.free(self._removed_in_flight.pop())
+        self.in_flight = {each: own for each, own in self.in_flight.items() if own is not lane}
+        for sequence in self._removed_in_flight.difference(self.in_flight):
+            self._removed_in_flight.remove(sequence)
+            self.tables.free(sequence)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempts later sequences as needed. With none left, this one sits the step out."""
         while not self.tables.grow(sequence):
             later = self.running[self.running.index(sequence) + 1 :]
             victims = [each for each in later if not each.held and not each.prefill_only]
-            if not victims:
+            # One that is in the other lane's step is preempted when that lane next schedules.
+            if not victims or victims[-1] in self.in_flight:
                 self.shortage = Shortage.STREAM
                 return False
             self.remove(victims[-1])
@@ -169,18 +184,19 @@ class Scheduler:
         can_split = self.limits.chunked_prefill and self.limits.prefix_reuse
         sizes: dict[Sequence, int] = {}
         begun: set[bytes | None] = set()
+        scorable = _MAX_SCORED_TOKENS
         for sequence in sorted(prompts, key=lambda each: (each is not favoured, each.remaining)):
+            room = min(budget, scorable) if sequence.scores_prompt else budget
             # Filling up with part of a long prompt would only delay the short ones' first tokens.
-            if len(sizes) == self.limits.prefills_per_step or (
-                sizes and sequence.remaining > budget
-            ):
+            if len(sizes) == self.limits.prefills_per_step or (sizes and sequence.remaining > room):
                 break
             block_hash = self.tables.next_hash(sequence)
             if block_hash and block_hash in begun:
                 continue  # It will find that block in the cache after this step.
             begun.add(block_hash)
-            sizes[sequence] = min(sequence.remaining, budget) if can_split else sequence.remaining
+            sizes[sequence] = min(sequence.remaining, room) if can_split else sequence.remaining
             budget -= sizes[sequence]
+            scorable -= sizes[sequence] if sequence.scores_prompt else 0
         self._passed_over = None if oldest in sizes else oldest
         return list(sizes.items())
 

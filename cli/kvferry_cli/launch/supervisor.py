@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import logging
 import signal
-import socket
 import subprocess
-import sys
 
+from kvferry_cli.launch.children import describe_exit, spawn
 from kvferry_cli.launch.cores import pinned_to
 from kvferry_cli.launch.lifeline import address_in
 from kvferry_cli.launch.process import first_of
@@ -27,10 +26,10 @@ class Supervisor:
         self, role: Role, arguments: list[str], cores: list[int], patience_s: float
     ) -> None:
         self._role = role
-        self._command = [sys.executable, "-P", "-m", "kvferry_cli", role]
         self._arguments = arguments
         self._cores = cores
         self._patience_s = patience_s
+        self._draining = False
         self._spawn()
 
     async def run(self, fleet: Fleet) -> None:
@@ -45,21 +44,40 @@ class Supervisor:
                 logger.error("%s", error)
                 await asyncio.sleep(_RETRY_S)
 
+    async def follow(self) -> None:
+        """For a worker whose rank 0 is on another host. Returns once that has drained."""
+        first_start = True
+        while True:
+            reader, writer = await asyncio.open_connection(sock=self._lifeline.dup())
+            with contextlib.closing(writer):
+                report = await reader.read()
+            ending = await self._reap()
+            if self._draining or not self._process.returncode:
+                return
+            try:
+                if report:
+                    address_in(report)
+            except StartupError as error:
+                if first_start:
+                    raise
+                logger.error("%s", error)
+                await asyncio.sleep(_RETRY_S)
+            logger.warning("the %s worker's rank %s; restarting it", self._role, ending)
+            first_start = False
+            self._spawn()
+
+    def drain(self) -> None:
+        self._draining = True
+        self._process.terminate()
+
     async def stop(self) -> None:
         self._process.send_signal(signal.SIGINT if self._listening else signal.SIGKILL)
         await self._reap()
 
     def _spawn(self) -> None:
         self._listening = False
-        self._lifeline, theirs = socket.socketpair()
-        with theirs, pinned_to(self._cores):
-            self._process = subprocess.Popen(
-                [*self._command, f"--lifeline-fd={theirs.fileno()}", *self._arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # Ctrl-C must reach the coordinator alone, which then stops things in order.
-                start_new_session=True,
-            )
+        with pinned_to(self._cores):
+            self._process, self._lifeline = spawn(self._role, self._arguments)
 
     async def _watch(self, fleet: Fleet) -> None:
         """Returns when the worker has died, or is stuck."""
@@ -92,4 +110,4 @@ class Supervisor:
             self._process.kill()
         code = await asyncio.to_thread(self._process.wait)
         self._lifeline.close()
-        return f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+        return describe_exit(code)

@@ -1,7 +1,9 @@
-"""Builds a worker from a model's files."""
+"""Builds a worker from a model's files, or one of the ranks that follow it."""
 
+import asyncio
 import ipaddress
 import socket
+from functools import partial
 
 from kvferry.v1 import worker_pb2
 from kvferry_common.addresses import join_address
@@ -9,11 +11,16 @@ from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
 from kvferry_common.model_files import ModelFiles
 from kvferry_engine.engine import Engine
+from kvferry_engine.model_part import ModelPart
 from kvferry_engine.options import EngineOptions
 from kvferry_transport.base import TransportError
 from kvferry_transport.selection import Transports
 from kvferry_worker.pool_memory import PoolMemory
+from kvferry_worker.ranks.following import Following
+from kvferry_worker.ranks.launcher import Launcher
+from kvferry_worker.ranks.leader import Leader
 from kvferry_worker.settings import WorkerSettings
+from kvferry_worker.shard_memory import ShardMemory
 from kvferry_worker.tickets import Tickets
 from kvferry_worker.worker import Worker
 
@@ -25,29 +32,62 @@ def load_worker(
     settings: WorkerSettings,
     host: str,
     grpc_port: int,
+    launcher: Launcher | None = None,
 ) -> Worker:
-    advertised = settings.advertise_host or _reachable_name(host)
-    started: list[Transports] = []
-
-    def allocate(size_bytes: int) -> memoryview:
-        listening = settings.for_transport(host, advertised)
-        try:
-            started.append(Transports(settings.transport, size_bytes, listening))
-        except TransportError as error:
-            raise StartupError(str(error)) from error
-        return started[0].memory
-
-    engine = Engine(files, options, allocate)
+    """Call it on the event loop that the worker will run on."""
+    serving = _Serving(settings, host)
+    leader = Leader(launcher, settings.security.cluster_secrets.values) if launcher else None
+    engine = Engine(files, options, serving.allocate, leader)
+    followers = leader.followers if leader else []
     fingerprint = worker_pb2.Fingerprint(
         weights=engine.weights_digest,
         tokenizer=files.tokenizer_digest(),
         kv_dtype=engine.layout.dtype,
         block_size=engine.layout.block_size,
     )
-    address = join_address(advertised, grpc_port)
-    memory = PoolMemory(started[0], engine.layout)
+    address = join_address(serving.advertised, grpc_port)
+    own = serving.memory_of(engine.part)
+    memory = PoolMemory(own, followers, engine.layout, checked=settings.kv_checksums)
     tickets = Tickets(address, fingerprint, memory.endpoints, settings)
-    return Worker(role, engine, memory, tickets, settings)
+    worker = Worker(role, engine, memory, tickets, settings)
+    drain = partial(asyncio.get_running_loop().call_soon_threadsafe, worker.start_draining)
+    for follower in followers:
+        follower.link.on_stopping = drain
+    if launcher:
+        launcher.serving = True
+    return worker
+
+
+def load_follower(
+    files: ModelFiles,
+    options: EngineOptions,
+    settings: WorkerSettings,
+    host: str,
+    launcher: Launcher,
+) -> None:
+    serving = _Serving(settings, host)
+    following = Following(launcher, settings.security.cluster_secrets.values)
+    part = ModelPart(files, options, serving.allocate, following)
+    following.follow(part, serving.memory_of(part))
+
+
+class _Serving:
+    """Starts one rank's transports, which decide what kind of memory its pool is in."""
+
+    def __init__(self, settings: WorkerSettings, host: str) -> None:
+        self.advertised = settings.advertise_host or _reachable_name(host)
+        self._choice = settings.transport
+        self._listening = settings.for_transport(host, self.advertised)
+
+    def allocate(self, size_bytes: int) -> memoryview:
+        try:
+            self._transports = Transports(self._choice, size_bytes, self._listening)
+        except TransportError as error:
+            raise StartupError(str(error)) from error
+        return self._transports.memory
+
+    def memory_of(self, part: ModelPart) -> ShardMemory:
+        return ShardMemory(self._transports, part.layout, part.heads)
 
 
 def _reachable_name(host: str) -> str:

@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from collections.abc import Sequence as Blocks
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from kvferry_common.errors import RequestError
 from kvferry_common.tokens import Token
 from kvferry_engine.engine import Engine
-from kvferry_engine.scheduler import Step
+from kvferry_engine.scheduler import Lane, Step
 from kvferry_engine.sequence import Sequence
 from kvferry_worker import metrics
 from kvferry_worker.job import Job
 from kvferry_worker.watchdog import Watchdog
 
 logger = logging.getLogger("kvferry.worker")
+
+Result = TypeVar("Result")
 
 
 class StepLoop:
@@ -23,22 +26,24 @@ class StepLoop:
         self.generated_tokens = 0
         self._engine = engine
         self._watchdog = watchdog
-        self._thread = ThreadPoolExecutor(1, "engine")
+        self._first, *_ = engine.streams.values()
         self._jobs: dict[Sequence, Job] = {}
         self._fetched_blocks: list[int] = []
-        self._changed = asyncio.Event()
+        self._adoption: asyncio.Future[Any] | None = None
+        """The latest call that was given fetched blocks."""
+        self._changed = {lane: asyncio.Event() for lane in engine.streams}
         self._stepped = asyncio.Event()
 
     def add(self, job: Job) -> None:
         self._jobs[job.sequence] = job
         self.scheduler.add(job.sequence)
-        self._changed.set()
+        self._wake()
 
     def remove(self, job: Job) -> None:
         if self._jobs.pop(job.sequence, None):
             job.enter(None)
             self.scheduler.remove(job.sequence)
-            self._changed.set()
+            self._wake()
 
     async def hold(self, job: Job) -> None:
         """Returns once the job is between steps, where it then stays."""
@@ -49,7 +54,7 @@ class StepLoop:
 
     def resume(self, job: Job) -> None:
         self.scheduler.resume(job.sequence)
-        self._changed.set()
+        self._wake()
 
     def accept_fetched(self, job: Job, token_count: int) -> None:
         """Takes a held job's KV up to there as valid."""
@@ -61,41 +66,49 @@ class StepLoop:
     async def stage(self, blocks: Blocks[int]) -> None:
         """Returns once a transport can read the blocks, which a lease must hold."""
         if not self.scheduler.limits.host_pool:
-            fetched, self._fetched_blocks = self._fetched_blocks, []
-            staging = self._thread.submit(self._engine.stage, list(blocks), fetched)
-            await asyncio.shield(asyncio.wrap_future(staging))
+            await asyncio.shield(self._submit_adopting(self._engine.stage, list(blocks)))
+        for answer in self._engine.ranks.catch_up():  # Each must know that they are lent.
+            await asyncio.wrap_future(answer)
 
     def release(self, blocks: Blocks[int]) -> None:
         """Gives up a hold that a lease or a transfer took on the pool."""
         self.scheduler.pool.release(blocks)
-        self._changed.set()
+        self._wake()
 
     async def run(self) -> None:
+        await asyncio.gather(*map(self._run_lane, self._changed))
+
+    def _wake(self) -> None:
+        for changed in self._changed.values():
+            changed.set()
+
+    async def _run_lane(self, lane: Lane) -> None:
         while True:
-            self._changed.clear()
-            step = self.scheduler.schedule()
+            self._changed[lane].clear()
+            step = self.scheduler.schedule(lane)
             for sequence in step.admitted:
                 metrics.reused_tokens.add(sequence.computed)
                 self._jobs[sequence].admit()
+            if step.admitted:
+                self._wake()
             if step.work:
                 await self._take(step)
                 self._stepped.set()
+                self._wake()
             else:
-                await self._changed.wait()
+                await self._changed[lane].wait()
 
     async def _take(self, step: Step) -> None:
         jobs = [self._jobs[sequence] for sequence, _ in step.work]
         for job, (sequence, chunk) in zip(jobs, step.work, strict=True):
             is_decode = sequence.remaining == 1 and sequence.generated
             job.enter("decode" if is_decode else "prefill", len(chunk.tokens))
-        fetched, self._fetched_blocks = self._fetched_blocks, []
         try:
             with self._watchdog.watching():
-                running = self._thread.submit(self._engine.run, step, fetched)
-                tokens = await asyncio.wrap_future(running)
+                tokens = await self._compute(step)
         except Exception:
             logger.exception("a model step failed")
-            self.scheduler.end_step()
+            self.scheduler.end_step(step.lane)
             for job in jobs:
                 job.tokens.fail(RequestError("a model step failed; the worker's log says why"))
                 self.remove(job)
@@ -112,6 +125,27 @@ class StepLoop:
                 job.on_step()
             if token:
                 self._deliver(job, token)
+
+    async def _compute(self, step: Step) -> list[Token]:
+        stream = self._engine.streams[step.lane]
+        if stream is self._first:
+            return await self._submit_adopting(self._engine.run, step)
+        # The step may read fetched blocks, or write ones that were fetched and then freed.
+        if self._fetched_blocks:
+            await self._submit_adopting(self._engine.adopt)
+        elif self._adoption and not self._adoption.done():
+            await asyncio.wait([self._adoption])
+        return await asyncio.wrap_future(stream.thread.submit(self._engine.run, step, []))
+
+    def _submit_adopting(
+        self, call: Callable[..., Result], *arguments: object
+    ) -> asyncio.Future[Result]:
+        """Calls it on the first stream, with the newly fetched blocks as its last argument."""
+        fetched, self._fetched_blocks = self._fetched_blocks, []
+        future = asyncio.wrap_future(self._first.thread.submit(call, *arguments, fetched))
+        if fetched:
+            self._adoption = future
+        return future
 
     def _deliver(self, job: Job, token: Token) -> None:
         sequence = job.sequence

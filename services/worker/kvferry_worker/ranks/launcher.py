@@ -1,0 +1,90 @@
+"""What a rank needs from whatever started its process."""
+
+import logging
+import socket
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, NoReturn
+
+from kvferry.v1.rank_pb2 import RankMessage, RankPulse
+from kvferry_common.errors import StartupError
+from kvferry_engine.backends.loader import Loader
+from kvferry_engine.topology import StreamPlan
+from kvferry_worker.ranks.link import Link, Wire
+
+logger = logging.getLogger("kvferry.ranks")
+
+_ROOT_CAUSE_WAIT_S = 1.0
+
+
+class Seat(NamedTuple):
+    rank: int
+    size: int
+    """In processes, which is one a host for a back end that shards itself."""
+    streams: list[StreamPlan]
+    first_on_host: bool
+    master_addr: str
+    master_port: int
+    store_port: int
+    listener: socket.socket | None
+    """Rank 0's, if there are others."""
+
+
+class Launcher(ABC):
+    """The ranks of a worker end together: one that is missing would leave the rest waiting."""
+
+    def __init__(self, failure_timeout_s: float) -> None:
+        self.serving = False
+        self.transport_failure: Callable[[], str | None] = lambda: None
+        self._failure_timeout_s = failure_timeout_s
+        self._stopping = False
+        self._links: list[Link] = []
+        self._ending = threading.Lock()
+
+    @abstractmethod
+    def take_seat(self, loader: Loader) -> Seat:
+        """Also starts this host's other ranks, if that falls to this process."""
+
+    @abstractmethod
+    def _exit(self, reason: str | None) -> NoReturn:
+        """Ends the process at once, from any thread."""
+
+    def link(self, wire: Wire, peer_rank: int) -> Link:
+        self._links.append(Link(wire, peer_rank, self._failure_timeout_s, self._pulse, self.end))
+        return self._links[-1]
+
+    def ask_to_stop(self) -> None:
+        """Has rank 0 drain the worker."""
+        self._stopping = True
+
+    def end(self, reason: str | None) -> NoReturn:
+        """Ends every rank. The reason is None after a drain."""
+        self._ending.acquire()  # The first reason is the cause, and later ones its effects.
+        try:
+            for link in self._links:
+                link.wire.send_last(RankMessage(farewell=reason or ""))
+        finally:
+            self._exit(reason)
+
+    @contextmanager
+    def in_step_with_others(self, rank: int) -> Iterator[None]:
+        """After an error here, the ranks may be in different collectives, so none can go on.
+
+        The worker's streams then fail over, where an error passed on to them would end them.
+        """
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, StartupError) or not self._links:
+                raise
+            time.sleep(_ROOT_CAUSE_WAIT_S)  # A collective also fails when another rank has died.
+            if not self._ending.locked():
+                logger.exception("rank %d failed", rank)
+            self.end(f"rank {rank} failed: {error!r}")
+
+    def _pulse(self) -> RankPulse:
+        failure = self.transport_failure() or ""
+        return RankPulse(serving=self.serving, stopping=self._stopping, transport_failure=failure)

@@ -1,0 +1,136 @@
+"""One rank's KV heads as bytes: what its transports serve and copy, and what a checksum covers."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import xxhash
+
+from kvferry.v1 import kv_pb2
+from kvferry_engine.kv_layout import KvLayout
+from kvferry_transport.base import Span, TransportError, UnquietError
+from kvferry_transport.selection import Route, Transports
+
+CHECKSUM_MODULUS = 2**64
+
+
+class HeadRoute(NamedTuple):
+    """How to read some heads from one rank of a source."""
+
+    route: Route
+    held: range
+    wanted: range
+
+
+class ShardMemory:
+    def __init__(self, transports: Transports, layout: KvLayout, heads: range) -> None:
+        """`layout` is that of whole blocks."""
+        self.heads = heads
+        self.endpoints = [
+            kv_pb2.Endpoint(
+                transport=name, metadata=metadata, first_head=heads.start, head_count=len(heads)
+            )
+            for name, metadata in transports.endpoints.items()
+        ]
+        self._head_bytes = layout.block_bytes // layout.kv_heads
+        self._transports = transports
+
+    @property
+    def failure(self) -> str | None:
+        return self._transports.failure
+
+    def routes(self, endpoints: Sequence[kv_pb2.Endpoint]) -> list[HeadRoute]:
+        """Raises TransportError unless every head of this rank's can be reached."""
+        routes, head = [], self.heads.start
+        while head < self.heads.stop:
+            held = next((each for each in map(heads_of, endpoints) if head in each), None)
+            if held is None:
+                raise TransportError(f"the source offers no way to read KV head {head}")
+            offered = {e.transport: e.metadata for e in endpoints if heads_of(e) == held}
+            wanted = range(head, min(held.stop, self.heads.stop))
+            routes.append(HeadRoute(self._transports.route(offered), held, wanted))
+            head = wanted.stop
+        return routes
+
+    def read(
+        self,
+        routes: Iterable[HeadRoute],
+        remote: Sequence[int],
+        local: Sequence[int],
+        timeout_s: float,
+    ) -> Future[None]:
+        """Ends as `Transport.read` does."""
+        reads = []
+        for route, held, wanted in routes:
+            spans = [
+                Span(
+                    0,
+                    self._offset(held, theirs, wanted.start),
+                    self._offset(self.heads, ours, wanted.start),
+                    len(wanted) * self._head_bytes,
+                )
+                for theirs, ours in zip(remote, local, strict=True)
+            ]
+            reads.append(route.transport.read(route.endpoint, spans, timeout_s))
+        return all_reads(reads)
+
+    def lend(self, blocks: Sequence[int]) -> None:
+        self._transports.lend(0, self._extents(blocks))
+
+    def take_back(self, blocks: Sequence[int]) -> None:
+        self._transports.take_back(0, self._extents(blocks))
+
+    def checksums(self, blocks: Sequence[int]) -> list[int]:
+        """A block's is the sum of its heads', so it is the same however they are shared out."""
+        return [
+            sum(self._checksum(block, head) for head in self.heads) % CHECKSUM_MODULUS
+            for block in blocks
+        ]
+
+    def _checksum(self, block: int, head: int) -> int:
+        start = self._offset(self.heads, block, head)
+        content = self._transports.memory[start : start + self._head_bytes]
+        return xxhash.xxh3_64_intdigest(content, seed=head)  # So that swapped heads show.
+
+    def _extents(self, blocks: Sequence[int]) -> list[range]:
+        size = len(self.heads) * self._head_bytes
+        return [range(block * size, (block + 1) * size) for block in blocks]
+
+    def _offset(self, held: range, block: int, head: int) -> int:
+        return (block * len(held) + head - held.start) * self._head_bytes
+
+
+def heads_of(endpoint: kv_pb2.Endpoint) -> range:
+    return range(endpoint.first_head, endpoint.first_head + endpoint.head_count)
+
+
+def uncancellable() -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def all_reads(reads: Sequence[Future[Any]]) -> Future[None]:
+    """Ends as one `Transport.read` would, and never before the last of them has."""
+    if len(reads) == 1:
+        return reads[0]
+    joined, lock, pending = uncancellable(), threading.Lock(), set(reads)
+
+    def settle(read: Future[Any]) -> None:
+        with lock:
+            pending.remove(read)
+            if pending:
+                return
+        errors = [error for each in reads if (error := each.exception())]
+        if unquiet := [error for error in errors if isinstance(error, UnquietError)]:
+            quiet = all_reads([error.quiet for error in unquiet])
+            joined.set_exception(UnquietError(str(unquiet[0]), quiet))
+        elif errors:
+            joined.set_exception(errors[0])
+        else:
+            joined.set_result(None)
+
+    for read in set(reads):
+        read.add_done_callback(settle)
+    return joined
