@@ -8,16 +8,16 @@ import shlex
 from kvferry_cli.flag_groups import to_arguments
 from kvferry_cli.flags import RoutingFlags, ServerFlags, WorkerFlags
 from kvferry_cli.launch.coordinator import start_coordinator
-from kvferry_cli.launch.cores import share_cores
+from kvferry_cli.launch.layout import LocalWorker, lay_out
 from kvferry_cli.launch.lifeline import Lifeline
 from kvferry_cli.launch.process import Signals, first_of, run_service
 from kvferry_cli.launch.supervisor import Supervisor
+from kvferry_cli.topology_flags import TopologyFlags
 from kvferry_common.addresses import join_address
 from kvferry_common.fleet import Role
 from kvferry_common.model_files import ModelFiles, locate_model
 from kvferry_common.security import Security
 from kvferry_coordinator.coordinator import Coordinator
-from kvferry_engine.resources import usable_cores, usable_threads
 from kvferry_frontend.server import Server
 
 
@@ -29,8 +29,10 @@ def run_local(
     security: Security,
     roles: list[Role],
     lifeline_fd: int | None,
+    topology: TopologyFlags | None = None,
 ) -> None:
     lifeline = None if lifeline_fd is None else Lifeline(lifeline_fd)
+    hosts, layout = lay_out(roles, workers, topology or TopologyFlags())
     flags = dataclasses.replace(flags, served_model_name=flags.served_model_name or model)
 
     async def serve() -> None:
@@ -39,10 +41,10 @@ def run_local(
         try:
             files = locate_model(model, flags.revision)
             signals = Signals()
-            supervisors += _start_workers(files, flags, workers, roles)
+            supervisors += _start_workers(files, flags, layout)
             coordinator = await start_coordinator(server, model, files, flags, routing)
             # Ready with one worker, it would serve the first requests without the split.
-            coordinator.awaited_workers = len(roles)
+            coordinator.awaited_workers = len(layout)
 
             async def until_drained() -> None:
                 announcing = _announce(coordinator, server, flags, lifeline)
@@ -55,26 +57,40 @@ def run_local(
         finally:
             await asyncio.gather(server.stop(0), *(each.stop() for each in supervisors))
 
-    run_service("coordinator", serve())
+    if hosts.index:
+        run_service(f"host {hosts.index}", _follow(model, flags, layout))
+    else:
+        run_service("coordinator", serve())
+
+
+async def _follow(model: str, flags: ServerFlags, layout: list[LocalWorker]) -> None:
+    """Host 0 has the coordinator. Any other only keeps its ranks of each worker running."""
+    files = locate_model(model, flags.revision)
+    signals = Signals()
+    supervisors = _start_workers(files, flags, layout)
+
+    async def drain() -> None:
+        await signals.stopping.wait()
+        for each in supervisors:
+            each.drain()
+        await signals.urgent.wait()
+
+    try:
+        await first_of(drain(), asyncio.gather(*(each.follow() for each in supervisors)))
+    finally:
+        await asyncio.gather(*(each.stop() for each in supervisors))
 
 
 def _start_workers(
-    files: ModelFiles, flags: ServerFlags, workers: WorkerFlags, roles: list[Role]
+    files: ModelFiles, flags: ServerFlags, layout: list[LocalWorker]
 ) -> list[Supervisor]:
     # Only the coordinator is public: workers stay on loopback, on free ports.
     server = dataclasses.replace(flags, host="127.0.0.1", port=0, grpc_port=0)
-    threads = workers.threads or max(1, usable_threads() // len(roles))
-    cores = usable_cores()
-    shares = share_cores(cores, len(roles))
     supervisors = []
-    for index, (role, share) in enumerate(zip(roles, shares, strict=True)):
-        kv_port = workers.kv_port and workers.kv_port + index
-        own = dataclasses.replace(
-            workers, threads=threads, kv_port=kv_port, advertise_host=server.host
-        )
-        arguments = [*to_arguments(server, own), "--", str(files.folder)]
-        pinned = share if threads <= len(share) else cores
-        supervisors.append(Supervisor(role, arguments, pinned, workers.watchdog_seconds))
+    for role, worker, topology, cores in layout:
+        own = dataclasses.replace(worker, advertise_host=server.host)
+        arguments = [*to_arguments(server, own, topology), "--", str(files.folder)]
+        supervisors.append(Supervisor(role, arguments, cores, worker.watchdog_seconds))
     return supervisors
 
 
