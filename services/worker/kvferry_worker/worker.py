@@ -24,6 +24,7 @@ from kvferry_worker.job import Job
 from kvferry_worker.kv_service import KvService
 from kvferry_worker.leases import Leases
 from kvferry_worker.pool_memory import PoolMemory
+from kvferry_worker.reports import load_of, scheduling_of
 from kvferry_worker.settings import WorkerSettings
 from kvferry_worker.step_loop import StepLoop
 from kvferry_worker.tickets import Tickets
@@ -97,26 +98,15 @@ class Worker:
             max_sequence_tokens=self.max_sequence_tokens,
             max_sequences=self._max_sequences,
             batch_sequences=self.steps.scheduler.budget.sequences,
+            scheduling=scheduling_of(self.steps.scheduler, self._memory.block_bytes),
         )
 
     def own_status(self) -> admin_pb2.WorkerStatus:
-        scheduler = self.steps.scheduler
-        sequences = scheduler.running + scheduler.waiting
-        return admin_pb2.WorkerStatus(
+        status = admin_pb2.WorkerStatus(
             address=self.tickets.address,
             role=self.role,
             state=self.state,
-            running=len(sequences),
-            waiting=len(scheduler.waiting),
-            pending_prefill_tokens=sum(
-                each.remaining - 1 for each in sequences if each.prefill_only or not each.held
-            ),
-            total_blocks=scheduler.pool.capacity,
-            pinned_blocks=scheduler.pool.pinned,
-            cached_blocks=scheduler.pool.cached,
-            prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=self.steps.generated_tokens,
-            preemptions=scheduler.preemptions,
             kv_bytes_sent=self.kv_service.bytes_sent,
             kv_bytes_received=self.fetcher.bytes_received,
             failed_fetches=self.fetcher.failures,
@@ -125,6 +115,8 @@ class Worker:
             pid=os.getpid(),
             weights=self.tickets.fingerprint.weights,
         )
+        status.MergeFrom(load_of(self.steps.scheduler))
+        return status
 
     def status(self) -> admin_pb2.StatusResponse:
         return admin_pb2.StatusResponse(workers=[self.own_status()])
