@@ -6,6 +6,7 @@ import typer
 
 from kvferry_cli.flags import Model, RoutingFlags, ServerFlags, WorkerFlags
 from kvferry_cli.security_flags import SecurityFlags
+from kvferry_cli.topology_flags import TopologyFlags
 from kvferry_common.addresses import split_address
 from kvferry_common.fleet import Role
 
@@ -17,6 +18,7 @@ def serve(
     server: ServerFlags,
     routing: RoutingFlags,
     workers: WorkerFlags,
+    topology: TopologyFlags,
     security: SecurityFlags,
     prefill: Annotated[int, typer.Option(min=0, help="Prefill workers; 0 is colocated.")] = 1,
     decode: Annotated[int, typer.Option(min=1, help="Decode workers.")] = 1,
@@ -26,9 +28,8 @@ def serve(
     from kvferry_cli.launch.local import run_local
 
     roles = [Role.PREFILL] * prefill + [Role.DECODE] * decode
-    run_local(
-        model, server, routing, workers, security.for_local_fleet(server.host), roles, lifeline_fd
-    )
+    guards = security.for_local_fleet(server.host)
+    run_local(model, server, routing, workers, guards, roles, lifeline_fd, topology)
 
 
 def coordinator(
@@ -60,23 +61,25 @@ def prefill(
     model: Model,
     server: ServerFlags,
     worker: WorkerFlags,
+    topology: TopologyFlags,
     security: SecurityFlags,
     lifeline_fd: LifelineFd = None,
 ) -> None:
     """Run a worker that processes prompts."""
     from kvferry_cli.launch.worker import run_worker
 
-    run_worker(Role.PREFILL, model, server, worker, security.for_worker(server.host), lifeline_fd)
+    run_worker(Role.PREFILL, model, server, worker, topology, security, lifeline_fd)
 
 
 def decode(
     model: Model,
     server: ServerFlags,
     worker: WorkerFlags,
+    topology: TopologyFlags,
     security: SecurityFlags,
     lifeline_fd: LifelineFd = None,
 ) -> None:
     """Run a worker that generates tokens. By itself, it is a whole server."""
     from kvferry_cli.launch.worker import run_worker
 
-    run_worker(Role.DECODE, model, server, worker, security.for_worker(server.host), lifeline_fd)
+    run_worker(Role.DECODE, model, server, worker, topology, security, lifeline_fd)

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import os
-import sys
 
 from kvferry.v1 import (
     admin_pb2_grpc,
@@ -14,13 +12,13 @@ from kvferry.v1 import (
 )
 from kvferry_cli.flags import ServerFlags, WorkerFlags
 from kvferry_cli.launch.lifeline import Lifeline
-from kvferry_cli.launch.process import Signals, first_of, freeze_heap, run_service
+from kvferry_cli.launch.process import Signals, first_of, freeze_heap
+from kvferry_cli.launch.ranks import RankLauncher
+from kvferry_cli.security_flags import SecurityFlags
+from kvferry_cli.topology_flags import TopologyFlags
 from kvferry_common.addresses import join_address
-from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
-from kvferry_common.model_files import locate_model
 from kvferry_common.rpc import GrpcService
-from kvferry_common.security import Security
 from kvferry_decode.service import DecodeService
 from kvferry_frontend.served_model import ServedModel
 from kvferry_frontend.server import Server
@@ -40,36 +38,24 @@ def run_worker(
     model: str,
     server: ServerFlags,
     flags: WorkerFlags,
-    security: Security,
+    topology: TopologyFlags,
+    security: SecurityFlags,
     lifeline_fd: int | None,
 ) -> None:
     lifeline = None if lifeline_fd is None else Lifeline(lifeline_fd)
-    try:
-        failure = run_service(role, _serve(role, model, server, flags, security, lifeline))
-    except StartupError as error:
-        if not lifeline:
-            raise
-        lifeline.report(error=str(error))  # The parent prints it, once for all workers.
-        sys.exit(1)
-    # An ordinary exit would wait for the engine's thread, which may be in a step that never ends.
-    os._exit(1 if failure else 0)
+    launcher = RankLauncher(role, model, server, flags, topology, security, lifeline)
+    launcher.run(lambda: _serve(role, model, server, launcher, lifeline))
 
 
 async def _serve(
-    role: Role,
-    model: str,
-    flags: ServerFlags,
-    own: WorkerFlags,
-    security: Security,
-    lifeline: Lifeline | None,
+    role: Role, model: str, flags: ServerFlags, launcher: RankLauncher, lifeline: Lifeline | None
 ) -> str | None:
     """Returns why the worker has to be restarted, if it does."""
-    server = Server(flags.host, flags.port, flags.grpc_port, security)
+    server = Server(flags.host, flags.port, flags.grpc_port, launcher.security)
     try:
-        files = locate_model(model, flags.revision)
+        files, options, settings = launcher.files, launcher.options, launcher.settings
         served = ServedModel.load(files, flags.served_model_name or model, flags.max_model_len)
-        options, settings = own.engine_options(flags, role), own.settings(flags, security)
-        worker = load_worker(role, files, options, settings, flags.host, server.grpc_port)
+        worker = load_worker(role, files, options, settings, flags.host, server.grpc_port, launcher)
         metrics.observe(worker.own_status)
         freeze_heap()
 
