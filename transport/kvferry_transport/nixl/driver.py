@@ -36,6 +36,8 @@ class Driver:
         self._open: set[Read] = set()
         self._lock = threading.Lock()
         self._missed_pulses = 0
+        self._pulse_is_out = False
+        self._landed_post_at = 0.0
         self._is_stuck = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kv-nixl", daemon=True)
@@ -72,7 +74,7 @@ class Driver:
             peer.drop(_CLOSED)
 
     def _drive(self) -> None:
-        pulse_at, pulse_is_out = 0.0, False
+        pulse_at = 0.0
         while not self._closed.is_set():
             with contextlib.suppress(queue.Empty):
                 self._take(self._inbox.get(timeout=self._pause_s()))
@@ -80,18 +82,25 @@ class Driver:
                 self._take(self._inbox.get())
             for endpoint, peer in list(self._peers.items()):
                 peer.advance()
+                self._landed_post_at = max(self._landed_post_at, peer.landed_post_at)
                 if peer.is_gone:
                     del self._peers[endpoint]
 
             if time.monotonic() >= pulse_at:
                 pulse_at = time.monotonic() + _PULSE_S
-                if self._agent.take_pulse():
-                    self._missed_pulses, pulse_is_out = 0, False
-                if not pulse_is_out:
-                    self._agent.send_pulse()
-                    pulse_is_out = True
+                self._check_pulse()
             if self._agent.exhausted and not self.failure:
                 self.failure = "the NIXL agent has met as many peers as libfabric allows it"
+
+    def _check_pulse(self) -> None:
+        if self._agent.take_pulse():
+            self._pulse_is_out = False
+            # A post to a dead peer is retried for ever. Notes get past it, but no transfer does.
+            if all(peer.stranded_at <= self._landed_post_at for peer in self._peers.values()):
+                self._missed_pulses = 0
+        if not self._pulse_is_out:
+            self._agent.send_pulse()
+            self._pulse_is_out = True
 
     def _take(self, read: Read | None) -> None:
         if read is None:

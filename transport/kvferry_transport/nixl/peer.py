@@ -29,14 +29,21 @@ class _Batch(NamedTuple):
     grain: int | None
 
 
+class _Transfer(NamedTuple):
+    read: Read
+    posted_at: float
+
+
 class Peer:
     def __init__(
         self, agent: Agent, endpoint: Endpoint, connect: Callable[[frames.Endpoint], Lifeline]
     ) -> None:
-        self.heard_at = 0.0
         self.posted_at = 0.0
-        self.in_flight: dict[int, Read] = {}
+        self.landed_post_at = 0.0
+        """When the latest transfer to land had been posted."""
+        self.in_flight: dict[int, _Transfer] = {}
         self.reads: list[Read] = []
+        self._heard_at = self._dropped_at = 0.0
         self._agent = agent
         self._endpoint = endpoint
         self._sizes = [size for _, size, _ in endpoint.regions]
@@ -50,6 +57,11 @@ class Peer:
     @property
     def is_gone(self) -> bool:
         return not (self._lifeline or self._remote)
+
+    @property
+    def stranded_at(self) -> float:
+        """When the peer was lost, if transfers to it have still not ended. Otherwise 0."""
+        return self._dropped_at if self._remote_is_stale and self.in_flight else 0.0
 
     def add(self, read: Read) -> None:
         if not all(fits(self._sizes, region, at, length) for region, at, _, length in read.spans):
@@ -76,7 +88,7 @@ class Peer:
             self.drop(str(error))
         now = time.monotonic()
         for read in self.reads:
-            if now >= max(read.started_at, self.heard_at) + read.timeout_s:
+            if now >= max(read.started_at, self._heard_at) + read.timeout_s:
                 read.fail(f"the peer sent nothing for {read.timeout_s:g} s")
         self.reads = [read for read in self.reads if not read.future.done()]
         if not self.reads:
@@ -89,6 +101,7 @@ class Peer:
         if self._lifeline:
             self._lifeline.close()
         self._lifeline, self._remote_is_stale = None, True
+        self._dropped_at = time.monotonic()
 
     def _grain(self, region: int, spans: list[Span]) -> int | None:
         """The unit in which descriptors are prepared. It soon settles on a block, or a head."""
@@ -100,15 +113,16 @@ class Peer:
         return grain
 
     def _reap(self) -> None:
-        for transfer, read in list(self.in_flight.items()):
+        for transfer, (read, posted_at) in list(self.in_flight.items()):
             try:
                 if not self._agent.reap(transfer):
                     continue
             except TransportError:
-                self.in_flight.pop(transfer).end_transfer(landed=False)
+                del self.in_flight[transfer]
+                read.end_transfer(landed=False)
                 raise
             del self.in_flight[transfer]
-            self.heard_at = time.monotonic()
+            self._heard_at, self.landed_post_at = time.monotonic(), posted_at
             read.end_transfer(landed=True)
 
     def _fill_window(self) -> None:
@@ -125,8 +139,8 @@ class Peer:
             except TransportError:
                 read.end_transfer(landed=False)
                 raise
-            self.in_flight[transfer] = read
             self.posted_at = time.monotonic()
+            self.in_flight[transfer] = _Transfer(read, self.posted_at)
 
     def _may_post(self) -> bool:
         if self._lifeline and self._lifeline.lost:
