@@ -45,6 +45,11 @@ class KvServiceStub:
                 request_serializer=kvferry_dot_v1_dot_kv__pb2.ExportRequest.SerializeToString,
                 response_deserializer=kvferry_dot_v1_dot_kv__pb2.ExportResponse.FromString,
                 _registered_method=True)
+        self.Probe = channel.unary_unary(
+                '/kvferry.v1.KvService/Probe',
+                request_serializer=kvferry_dot_v1_dot_kv__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=kvferry_dot_v1_dot_kv__pb2.ProbeResponse.FromString,
+                _registered_method=True)
 
 
 class KvServiceServicer:
@@ -69,6 +74,13 @@ class KvServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Probe(self, request, context):
+        """Tests the path from a ticket's source to here: reads its blocks a few times, and drops them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_KvServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -81,6 +93,11 @@ def add_KvServiceServicer_to_server(servicer, server):
                     servicer.Export,
                     request_deserializer=kvferry_dot_v1_dot_kv__pb2.ExportRequest.FromString,
                     response_serializer=kvferry_dot_v1_dot_kv__pb2.ExportResponse.SerializeToString,
+            ),
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=kvferry_dot_v1_dot_kv__pb2.ProbeRequest.FromString,
+                    response_serializer=kvferry_dot_v1_dot_kv__pb2.ProbeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -138,6 +155,33 @@ class KvService:
             '/kvferry.v1.KvService/Export',
             kvferry_dot_v1_dot_kv__pb2.ExportRequest.SerializeToString,
             kvferry_dot_v1_dot_kv__pb2.ExportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvferry.v1.KvService/Probe',
+            kvferry_dot_v1_dot_kv__pb2.ProbeRequest.SerializeToString,
+            kvferry_dot_v1_dot_kv__pb2.ProbeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,8 @@ class KvServiceStub:
     """
     Export: _grpc.UnaryStreamMultiCallable[_kv_pb2.ExportRequest, _kv_pb2.ExportResponse]
     """Sends a ticket for as much of a prefix as the cache holds. The lease ends with the call."""
+    Probe: _grpc.UnaryUnaryMultiCallable[_kv_pb2.ProbeRequest, _kv_pb2.ProbeResponse]
+    """Tests the path from a ticket's source to here: reads its blocks a few times, and drops them."""
 
 @_typing.type_check_only
 class KvServiceAsyncStub(KvServiceStub):
@@ -57,6 +59,8 @@ class KvServiceAsyncStub(KvServiceStub):
     """
     Export: _aio.UnaryStreamMultiCallable[_kv_pb2.ExportRequest, _kv_pb2.ExportResponse]  # type: ignore[assignment]
     """Sends a ticket for as much of a prefix as the cache holds. The lease ends with the call."""
+    Probe: _aio.UnaryUnaryMultiCallable[_kv_pb2.ProbeRequest, _kv_pb2.ProbeResponse]  # type: ignore[assignment]
+    """Tests the path from a ticket's source to here: reads its blocks a few times, and drops them."""
 
 class KvServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every worker."""
@@ -81,5 +85,13 @@ class KvServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kv_pb2.ExportResponse], _abc.AsyncIterator[_kv_pb2.ExportResponse]]:
         """Sends a ticket for as much of a prefix as the cache holds. The lease ends with the call."""
+
+    @_abc_1.abstractmethod
+    def Probe(
+        self,
+        request: _kv_pb2.ProbeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_pb2.ProbeResponse, _abc.Awaitable[_kv_pb2.ProbeResponse]]:
+        """Tests the path from a ticket's source to here: reads its blocks a few times, and drops them."""
 
 def add_KvServiceServicer_to_server(servicer: KvServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -11,11 +11,14 @@ from kvferry_common.tracing import current_request_id, trace_metadata
 from kvferry_transport.base import TransportError
 from kvferry_worker.tickets import UnusableTicketError
 
+_GONE = "the lease is gone"
+
 
 class FetchCall:
     """Its methods raise UnusableTicketError if the lease is gone, or TransportError."""
 
     def __init__(self, channel: grpc.aio.Channel, ticket: kv_pb2.Ticket, timeout_s: float) -> None:
+        self.incarnation = ticket.incarnation
         self._timeout_s = timeout_s
         self._requests: asyncio.Queue[kv_pb2.FetchRequest] = asyncio.Queue()
         self._events: asyncio.Queue[kv_pb2.FetchResponse | Exception] = asyncio.Queue()
@@ -37,8 +40,9 @@ class FetchCall:
             task.cancel()
         self._call.cancel()
 
-    def read_from(self, first_block: int) -> None:
-        self._requests.put_nowait(kv_pb2.FetchRequest(read=kv_pb2.Read(first_block=first_block)))
+    def read_from(self, first_block: int, *, checksums: bool) -> None:
+        read = kv_pb2.Read(first_block=first_block, skip_checksums=not checksums)
+        self._requests.put_nowait(kv_pb2.FetchRequest(read=read))
 
     async def next_range(self) -> kv_pb2.Range:
         return (await self._expect("range")).range
@@ -49,12 +53,21 @@ class FetchCall:
         )
         await self._expect("confirmed")
 
+    async def check_lease(self) -> None:
+        """After a failed copy: raises if the cause is only that the lease had ended."""
+        self._requests.put_nowait(kv_pb2.FetchRequest(confirm=kv_pb2.Confirm()))
+        while isinstance(event := await self._events.get(), kv_pb2.FetchResponse):
+            if event.HasField("gone"):
+                raise UnusableTicketError(_GONE)
+            if event.HasField("confirmed"):
+                return
+
     async def _expect(self, kind: str) -> kv_pb2.FetchResponse:
         event = await self._events.get()
         if isinstance(event, Exception):
             raise event
         if event.HasField("gone"):
-            raise UnusableTicketError("the lease is gone")
+            raise UnusableTicketError(_GONE)
         if event.WhichOneof("event") != kind:
             raise TransportError(f"the source sent {event.WhichOneof('event')} in place of {kind}")
         return event

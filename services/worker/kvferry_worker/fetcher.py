@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 
 import grpc
 from opentelemetry import trace
@@ -12,12 +12,14 @@ from kvferry.v1 import kv_pb2, kv_pb2_grpc, sequence_pb2
 from kvferry.v1.sequence_pb2 import FetchEnded
 from kvferry_common.addresses import split_address
 from kvferry_common.tracing import current_request_id, mark_failed, trace_metadata, tracer
-from kvferry_transport.base import TransportError
+from kvferry_transport.base import TransportError, UnquietError
 from kvferry_worker import metrics
+from kvferry_worker.copier import Copier
 from kvferry_worker.fetch_call import FetchCall, source_failure
 from kvferry_worker.job import Job
 from kvferry_worker.peers import Peers
 from kvferry_worker.pool_memory import PoolMemory, Source
+from kvferry_worker.probe import probe
 from kvferry_worker.settings import WorkerSettings
 from kvferry_worker.step_loop import StepLoop
 from kvferry_worker.tickets import Tickets, UnusableTicketError
@@ -37,15 +39,18 @@ class Fetcher:
     ) -> None:
         self.bytes_received = 0
         self.failures = 0
-        self.quarantined_blocks = 0
         self._steps = steps
         self._tables = steps.scheduler.tables
         self._memory = memory
         self._tickets = tickets
-        self._watchdog = watchdog
+        self._checksums = settings.kv_checksums
         self._timeout_s = settings.failure_timeout_s
         self._peers = Peers(settings.security.dialer)
-        self._copies: set[asyncio.Task[None]] = set()
+        self._copier = Copier(steps, memory, watchdog, self._timeout_s)
+
+    @property
+    def quarantined_blocks(self) -> int:
+        return len(self._copier.quarantined)
 
     async def from_ticket(self, job: Job, ticket: bytes) -> FetchEnded:
         return await self._reported(job, self._fetch(job, ticket))
@@ -57,6 +62,16 @@ class Fetcher:
         await job.admitted.wait()
         return await self._reported(job, self._fetch_cached(job, peer))
 
+    async def probe(self, ticket_bytes: bytes) -> kv_pb2.ProbeResponse:
+        ticket = self._tickets.read(ticket_bytes)
+        source = self._memory.source(ticket.endpoints)
+        with (
+            self._peers.channel(ticket.address) as channel,
+            FetchCall(channel, ticket, self._timeout_s) as call,
+        ):
+            call.read_from(0, checksums=self._checksums)
+            return await probe(call, source, self._copier, self._steps, self._memory.block_bytes)
+
     async def _reported(self, job: Job, fetching: Awaitable[None]) -> FetchEnded:
         with tracer.start_as_current_span("kv_fetch", record_exception=False) as span:
             try:
@@ -66,6 +81,8 @@ class Fetcher:
                 logger.warning("computing KV that could not be fetched: %s", error)
                 self.failures += 1
                 metrics.recomputed_tokens.add(job.sequence.remaining)
+                if isinstance(error, UnquietError):
+                    self._leave_quarantine(job)
                 if isinstance(error, TransportError):
                     return FetchEnded(outcome=sequence_pb2.FETCH_OUTCOME_TRANSFER_FAILED)
                 return FetchEnded(outcome=sequence_pb2.FETCH_OUTCOME_UNUSABLE)
@@ -128,7 +145,7 @@ class Fetcher:
         sequence = job.sequence
         start = index = sequence.computed // self._tables.block_size
         sequence.computed = start * self._tables.block_size  # Blocks are overwritten whole.
-        call.read_from(start)
+        call.read_from(start, checksums=self._checksums)
         end_token = 0
         while end_token < token_count:
             ready = await call.next_range()
@@ -138,31 +155,22 @@ class Fetcher:
             if ready.chain_hash != sequence.hashes.of_prefix(end_token):
                 raise UnusableTicketError("the ticket is for other tokens")
             started = time.monotonic()
-            await self._copy(source, ready.blocks, sequence.blocks[index:end])
-            if await self._memory.checksums(sequence.blocks[index:end]) != list(ready.checksums):
-                await call.confirm(0)  # Raises if the cause is only that the lease had ended.
-                raise TransportError("the KV that arrived fails its checksum")
+            await self._copier.copy_range(call, source, ready, sequence.blocks[index:end])
             metrics.transfer_time.record(
                 time.monotonic() - started, {"transport": source.transport}
             )
             index = end
         return (index - start) * self._memory.block_bytes
 
-    async def _copy(self, source: Source, remote: Sequence[int], local: Sequence[int]) -> None:
-        """A read cannot be cancelled, so it holds its blocks until it is quiet, come what may."""
-
-        async def read() -> None:
-            with self._watchdog.watching():
-                await self._memory.read(source, remote, local, self._timeout_s)
-
-        def release(copy: asyncio.Task[None]) -> None:
-            self._copies.remove(copy)
-            self._steps.release(local)
-            if not copy.cancelled():
-                copy.exception()  # If the job has left, nobody else will look.
-
-        self._tables.pool.retain(local)
-        copy = asyncio.create_task(read())
-        self._copies.add(copy)
-        copy.add_done_callback(release)
-        await asyncio.shield(copy)
+    def _leave_quarantine(self, job: Job) -> None:
+        """Gives the job fresh blocks for those that a failed read may still write."""
+        blocks, pool = job.sequence.blocks, self._tables.pool
+        unsafe = [at for at, block in enumerate(blocks) if block in self._copier.quarantined]
+        if len(unsafe) > pool.available:
+            self._steps.remove(job)
+            job.admitted.clear()
+            self._steps.add(job)
+            return
+        self._steps.release([blocks[at] for at in unsafe])
+        for at, fresh in zip(unsafe, pool.allocate(len(unsafe)), strict=True):
+            blocks[at] = fresh

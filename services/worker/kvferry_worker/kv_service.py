@@ -10,11 +10,13 @@ import grpc
 from kvferry.v1 import kv_pb2
 from kvferry_common.fleet import HEARTBEAT_S
 from kvferry_common.rpc import rpc_scope
+from kvferry_transport.base import TransportError
+from kvferry_worker.fetcher import Fetcher
 from kvferry_worker.leases import Lease, Leases
 from kvferry_worker.pool_memory import PoolMemory
 from kvferry_worker.settings import WorkerSettings
 from kvferry_worker.step_loop import StepLoop
-from kvferry_worker.tickets import Tickets
+from kvferry_worker.tickets import Tickets, UnusableTicketError
 
 _FetchContext = grpc.aio.ServicerContext[kv_pb2.FetchRequest, kv_pb2.FetchResponse]
 _GONE = kv_pb2.FetchResponse(gone=kv_pb2.Gone())
@@ -28,12 +30,15 @@ class KvService:
         leases: Leases,
         tickets: Tickets,
         settings: WorkerSettings,
+        fetcher: Fetcher | None = None,
     ) -> None:
         self.bytes_sent = 0
         self._steps = steps
         self._memory = memory
         self._leases = leases
         self._tickets = tickets
+        self._fetcher = fetcher
+        self._checksums = settings.kv_checksums
         self._heartbeat_s = min(HEARTBEAT_S, settings.lease_s / 3)
 
     async def Export(
@@ -71,6 +76,17 @@ class KvService:
                     self.bytes_sent += reader.bytes_read
                     await context.write(kv_pb2.FetchResponse(confirmed=kv_pb2.Confirmed()))
 
+    async def Probe(
+        self,
+        request: kv_pb2.ProbeRequest,
+        context: grpc.aio.ServicerContext[kv_pb2.ProbeRequest, kv_pb2.ProbeResponse],
+    ) -> kv_pb2.ProbeResponse:
+        assert self._fetcher
+        try:
+            return await self._fetcher.probe(request.ticket)
+        except (UnusableTicketError, TransportError) as error:
+            return kv_pb2.ProbeResponse(failure=str(error))
+
     async def _announce(self, lease: Lease, reader: "_Reader", context: _FetchContext) -> None:
         """Returns once the reader has confirmed or left, or the lease has ended."""
         announced, heartbeat_at = 0, time.monotonic() + self._heartbeat_s
@@ -82,7 +98,8 @@ class KvService:
                     end_token=lease.ready_tokens, chain_hash=lease.chain_hash, blocks=blocks
                 )
                 await self._steps.stage(blocks)
-                ready.checksums.extend(await self._memory.checksums(blocks))
+                if self._checksums and not reader.skips_checksums:
+                    ready.checksums.extend(await self._memory.checksums(blocks))
                 await context.write(kv_pb2.FetchResponse(range=ready))
             elif time.monotonic() >= heartbeat_at:
                 heartbeat_at = time.monotonic() + self._heartbeat_s
@@ -99,6 +116,7 @@ class _Reader:
     def __init__(self, lease: Lease, requests: AsyncIterator[kv_pb2.FetchRequest]) -> None:
         self.first_block: int | None = None
         self.bytes_read: int | None = None
+        self.skips_checksums = False
         self.finished = False
         self._lease = lease
         self._requests = requests
@@ -120,6 +138,7 @@ class _Reader:
                 self._lease.renewed_at = time.monotonic()
                 if request.HasField("read") and self.first_block is None:
                     self.first_block = request.read.first_block
+                    self.skips_checksums = request.read.skip_checksums
                     self._lease.reading_fetches += 1
                 elif request.HasField("confirm"):
                     self.bytes_read = request.confirm.bytes_read
