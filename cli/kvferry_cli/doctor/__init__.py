@@ -1,0 +1,1 @@
+"""`kvferry doctor`: checks a host, or the path between two workers."""
