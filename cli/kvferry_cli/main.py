@@ -12,6 +12,7 @@ from kvferry_cli import admin, servers
 from kvferry_cli.batch.command import batch
 from kvferry_cli.bench.command import bench
 from kvferry_cli.chat import chat
+from kvferry_cli.doctor.command import doctor
 from kvferry_cli.flag_groups import with_flag_groups
 from kvferry_cli.generate import generate
 from kvferry_cli.prepare import prepare
@@ -24,7 +25,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Callable[..., None]] = [
     *(servers.serve, servers.coordinator, servers.prefill, servers.decode),
-    *(chat, generate, batch, admin.status, admin.drain, admin.role, bench, prepare),
+    *(chat, generate, batch, admin.status, admin.drain, admin.role, bench, prepare, doctor),
 ]
 for command in _COMMANDS:
     app.command(context_settings={"auto_envvar_prefix": "KVFERRY"})(with_flag_groups(command))

@@ -74,7 +74,13 @@ async def _serve(
 async def _until_drained(worker: Worker, signals: Signals, limit_s: float) -> None:
     await first_of(signals.stopping.wait(), worker.draining.wait())
     worker.start_draining()
-    await signals.drain(lambda: first_of(worker.drained(), asyncio.sleep(limit_s)))
+
+    async def time_is_up() -> None:
+        if worker.failure:  # Nobody is waiting for this drain, so no stream is cut short for it.
+            await signals.stopping.wait()
+        await asyncio.sleep(limit_s)
+
+    await signals.drain(lambda: first_of(worker.drained(), time_is_up()))
     if running := worker.own_status().running:
         logger.warning("stopping with %d sequences unfinished", running)
 

@@ -62,8 +62,10 @@ class Worker:
         self._memory = memory
         self.steps = StepLoop(engine, self._watchdog)
         self.leases = Leases(self.steps, memory, settings.lease_s)
-        self.kv_service = KvService(self.steps, memory, self.leases, tickets, settings)
         self.fetcher = Fetcher(self.steps, memory, tickets, self._watchdog, settings)
+        self.kv_service = KvService(
+            self.steps, memory, self.leases, tickets, settings, self.fetcher
+        )
 
     async def run(self) -> None:
         await asyncio.gather(self.steps.run(), self.leases.run(), self._watch_transports())
