@@ -40,7 +40,7 @@ class Recorder:
         return recording
 
     def end(self, recording: Recording, outcome: str) -> None:
-        now, timeline = time.monotonic(), recording.timeline
+        now, timeline = time.monotonic(), recording.up_to_date()
         self._open.remove(recording)
         recording.sample(now)
         timeline.ended_s, timeline.outcome = now - timeline.started, outcome
@@ -52,7 +52,7 @@ class Recorder:
     def timelines(self) -> list[Timeline]:
         """All that are kept, the newest first."""
         slowest = (timelines for _, timelines in self._slowest)
-        running = (recording.timeline for recording in self._open)
+        running = (recording.up_to_date() for recording in self._open)
         kept = dict.fromkeys(itertools.chain(*slowest, self._disturbed, self._recent, running))
         return sorted(kept, key=lambda each: each.started, reverse=True)
 

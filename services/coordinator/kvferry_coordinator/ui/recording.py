@@ -14,24 +14,25 @@ from kvferry_coordinator.ui.timeline import Stage, Timeline
 class Recording:
     def __init__(self, request_id: str, log: TokenLog, history: History) -> None:
         trace_id = trace.get_current_span().get_span_context().trace_id
-        self.timeline = Timeline(request_id, f"{trace_id:032x}", len(log.tokens))
+        self._timeline = Timeline(request_id, f"{trace_id:032x}", len(log.tokens))
         self._log = log
         self._history = history
-        self._grew_at = self.timeline.started
+        self._counted = len(log.tokens)
+        self._grew_at = self._timeline.started
 
     def enter(self, stage: Stage, worker: Member | None = None) -> None:
-        self.timeline.enter(stage, worker.address if worker else "")
+        self._timeline.enter(stage, worker.address if worker else "")
 
     def note_failure(self) -> None:
         """Of the worker that the sequence was waiting for."""
-        self.timeline.enter(Stage.FAILOVER, self.timeline.phases[-1].worker)
+        self._timeline.enter(Stage.FAILOVER, self._timeline.phases[-1].worker)
 
     def note_token(self) -> None:
         """For the first token from each worker."""
-        if self.timeline.first_token_s is None:
-            self.timeline.first_token_s = self.timeline.elapsed_s
-            self.timeline.cached_tokens = self._log.unread.cached_tokens
-            self._history.current.first_token_s.append(self.timeline.first_token_s)
+        if self._timeline.first_token_s is None:
+            self._timeline.first_token_s = self._timeline.elapsed_s
+            self._timeline.cached_tokens = self._log.unread.cached_tokens
+            self._history.current.first_token_s.append(self._timeline.first_token_s)
             self._count_new_tokens()
             self._grew_at = time.monotonic()
 
@@ -44,7 +45,7 @@ class Recording:
 
     def sample(self, now: float) -> None:
         """Notes the mean gap since the last sample. A stream that stands still counts its wait."""
-        if self.timeline.first_token_s is None:
+        if self._timeline.first_token_s is None:
             return
         waited_s = now - self._grew_at
         if tokens := self._count_new_tokens():
@@ -53,9 +54,12 @@ class Recording:
         elif waited_s >= INTERVAL_S:
             self._history.current.token_gap_s.append(waited_s)
 
+    def up_to_date(self) -> Timeline:
+        self._timeline.output_tokens = len(self._log.tokens) - self._timeline.prompt_tokens
+        return self._timeline
+
     def _count_new_tokens(self) -> int:
-        timeline = self.timeline
-        tokens = len(self._log.tokens) - timeline.prompt_tokens - timeline.output_tokens
-        timeline.output_tokens += tokens
+        tokens = len(self._log.tokens) - self._counted
+        self._counted += tokens
         self._history.current.tokens += tokens
         return tokens

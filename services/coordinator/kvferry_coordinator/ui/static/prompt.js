@@ -1,0 +1,73 @@
+// The prompt box: an ordinary streamed request to the public API.
+
+import { call } from "./api.js";
+import { byId } from "./dom.js";
+import { duration } from "./format.js";
+import { changeQuery } from "./query.js";
+
+const form = byId("prompt-form");
+const note = byId("answer-note");
+const [reasoning, answer] = byId("answer").children;
+
+let running = null;
+
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unread = "";
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const lines = (unread + part.value).split("\n");
+    unread = lines.pop();
+    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
+  }
+}
+
+async function send(signal) {
+  const { prompt, chat, maxTokens } = form.elements;
+  const body = { stream: true, max_tokens: maxTokens.valueAsNumber };
+  if (chat.checked) body.messages = [{ role: "user", content: prompt.value }];
+  else body.prompt = prompt.value;
+  const path = chat.checked ? "v1/chat/completions" : "v1/completions";
+  const sentAt = performance.now();
+  const response = await call(path, { method: "POST", body: JSON.stringify(body), signal });
+  changeQuery({ selected: response.headers.get("x-request-id") ?? "" });
+
+  let finish = null;
+  for await (const event of events(response)) {
+    if (event.error) throw new Error(event.error.message);
+    for (const { text, delta, finish_reason: reason } of event.choices) {
+      reasoning.append(delta?.reasoning_content ?? delta?.reasoning ?? "");
+      answer.append(text ?? delta?.content ?? "");
+      finish ??= reason;
+    }
+  }
+  if (!finish) throw new Error("the answer was cut off");
+  const ending = finish === "length" ? "Reached max tokens" : "Finished";
+  return `${ending} in ${duration((performance.now() - sentAt) / 1000)}`;
+}
+
+form.elements.send.onclick = (event) => {
+  if (!running) return;
+  event.preventDefault();
+  running.abort();
+};
+form.onsubmit = async (event) => {
+  event.preventDefault();
+  if (running) return;
+  running = new AbortController();
+  form.elements.send.textContent = "Stop";
+  for (const node of [reasoning, answer, note]) node.replaceChildren();
+  note.className = "muted";
+  try {
+    note.textContent = await send(running.signal);
+  } catch (error) {
+    note.className = running.signal.aborted ? "muted" : "error";
+    note.textContent = running.signal.aborted ? "Stopped" : `Failed: ${error.message}`;
+  }
+  running = null;
+  form.elements.send.textContent = "Send";
+};
+form.elements.prompt.onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit();
+};
