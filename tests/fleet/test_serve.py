@@ -112,3 +112,4 @@ def test_an_installed_copy_answers(cluster, solo, tmp_path, source):
     cluster.servers.append(server)
     assert_undisturbed([Stream(server, new_request(50, 5))], solo)
     until(lambda: server.workers()[1]["kv_bytes_received"])
+    assert server.get("/ui/static/main.js")[0] == 200

@@ -11,6 +11,7 @@ from kvferry_common.rpc import GrpcService
 from kvferry_common.security import Security
 from kvferry_coordinator.admin_service import AdminService
 from kvferry_coordinator.coordinator import Coordinator
+from kvferry_coordinator.ui.routes import ui_routes
 from kvferry_frontend.served_model import ServedModel
 from kvferry_frontend.server import Server
 
@@ -52,6 +53,6 @@ async def start_coordinator(
         admin_pb2_grpc.add_AdminServiceServicer_to_server,
         AdminService(coordinator),
     )
-    await server.start(served, coordinator, [admin])
+    await server.start(served, coordinator, [admin], ui_routes(coordinator))
     freeze_heap()
     return coordinator
