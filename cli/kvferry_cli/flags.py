@@ -11,6 +11,7 @@ from kvferry_common.fleet import Role
 from kvferry_common.security import Security
 from kvferry_coordinator.settings import CoordinatorSettings, Disaggregate
 from kvferry_engine.options import EngineOptions
+from kvferry_frontend.settings import ChatSettings, ReasoningParser, ToolCallParser
 from kvferry_worker.settings import WorkerSettings
 
 Model = Annotated[
@@ -45,6 +46,19 @@ class ServerFlags:
     drain_seconds: Annotated[
         float, _flag("Server", "How long requests may go on after SIGTERM.", min=0, max=1e6)
     ] = 25.0
+    chat_template: Annotated[
+        str | None, _flag("Chat", "A Jinja file, or its text.", show_default="the model's")
+    ] = None
+    tool_call_parser: Annotated[
+        ToolCallParser | None,
+        _flag("Chat", "How the model writes calls of tools.", show_default="as its template does"),
+    ] = None
+    reasoning_parser: Annotated[
+        ReasoningParser | None, _flag("Chat", "Puts <think> text in a field of its own.")
+    ] = None
+
+    def chat_settings(self) -> ChatSettings:
+        return ChatSettings(self.chat_template, self.tool_call_parser, self.reasoning_parser)
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,24 @@ from kvferry._errors import (
     UnavailableError,
 )
 from kvferry._local import LocalClient, local
-from kvferry._requests import Message, Options, Prompt
-from kvferry._results import Candidate, Chunk, Completion, FinishReason, TokenLogprobs, Usage
+from kvferry._requests import Message, Options, Prompt, PromptOptions
+from kvferry._results import (
+    Candidate,
+    Choice,
+    Chunk,
+    Completion,
+    FinishReason,
+    TokenLogprobs,
+    ToolCall,
+    Usage,
+)
 
 __all__ = [
     "DEFAULT_ADDRESS",
     "AsyncClient",
     "AuthenticationError",
     "Candidate",
+    "Choice",
     "Chunk",
     "Client",
     "Completion",
@@ -34,7 +44,9 @@ __all__ = [
     "Options",
     "OverloadedError",
     "Prompt",
+    "PromptOptions",
     "TokenLogprobs",
+    "ToolCall",
     "UnavailableError",
     "Usage",
     "local",

@@ -1,13 +1,21 @@
 """The asyncio client."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Self, Unpack
 
 import grpc
 
 from kvferry._channel import DEFAULT_ADDRESS, channel_options, key_metadata, trace_metadata
 from kvferry._errors import from_rpc_error
-from kvferry._requests import Options, Prompt, build_request
+from kvferry._requests import (
+    Message,
+    Options,
+    Prompt,
+    PromptOptions,
+    build_detokenize_request,
+    build_request,
+    build_tokenize_request,
+)
 from kvferry._results import Chunk, Completion, join_chunks, to_chunk
 from kvferry.v1 import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 
@@ -61,6 +69,33 @@ class AsyncClient:
             raise from_rpc_error(error, self._address) from None
         finally:
             call.cancel()
+
+    async def tokenize(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        timeout_s: float | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> list[int]:
+        """The token ids that `generate` would continue."""
+        request = build_tokenize_request(self._model, prompt, options)
+        try:
+            response = await self._generation.Tokenize(
+                request, timeout=timeout_s, metadata=self._key
+            )
+        except grpc.RpcError as error:
+            raise from_rpc_error(error, self._address) from None
+        return list(response.token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> str:
+        request = build_detokenize_request(self._model, token_ids)
+        try:
+            response = await self._generation.Detokenize(
+                request, timeout=timeout_s, metadata=self._key
+            )
+        except grpc.RpcError as error:
+            raise from_rpc_error(error, self._address) from None
+        return response.text
 
     async def status(self, *, timeout_s: float | None = 10.0) -> admin_pb2.StatusResponse:
         try:

@@ -44,7 +44,9 @@ def run_coordinator(
 async def start_coordinator(
     server: Server, model: str, files: ModelFiles, flags: ServerFlags, routing: RoutingFlags
 ) -> Coordinator:
-    served = ServedModel.load(files, flags.served_model_name or model, flags.max_model_len)
+    served = ServedModel.load(
+        files, flags.served_model_name or model, flags.max_model_len, flags.chat_settings()
+    )
     coordinator = Coordinator(
         files.tokenizer_digest(), routing.settings(flags), server.security.dialer
     )

@@ -54,7 +54,9 @@ async def _serve(
     server = Server(flags.host, flags.port, flags.grpc_port, launcher.security)
     try:
         files, options, settings = launcher.files, launcher.options, launcher.settings
-        served = ServedModel.load(files, flags.served_model_name or model, flags.max_model_len)
+        served = ServedModel.load(
+            files, flags.served_model_name or model, flags.max_model_len, flags.chat_settings()
+        )
         worker = load_worker(role, files, options, settings, flags.host, server.grpc_port, launcher)
         metrics.observe(worker.own_status)
         freeze_heap()

@@ -26,7 +26,7 @@ class DecodeService:
             worker.check_available(start.incarnation, has_begun=has_begun)
             request = sequence_from_proto(start.sequence)
             held = bool(start.ticket or start.await_append or start.cache_peer)
-            with worker.job(request, held=held) as job:
+            async with worker.job(request, held=held) as job:
                 if start.ticket:
                     await self._fetch(job, start.ticket, context)
                 elif start.cache_peer:

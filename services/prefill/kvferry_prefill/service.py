@@ -23,7 +23,9 @@ class PrefillService:
         async with rpc_scope("kvferry.v1.PrefillService/Prefill", request_id, context):
             worker.check_available(request.incarnation, has_begun=bool(request.sequence.generated))
             sequence = sequence_from_proto(request.sequence)
-            with worker.job(sequence, prefill_only=True, held=bool(request.cache_peer)) as job:
+            async with worker.job(
+                sequence, prefill_only=True, held=bool(request.cache_peer)
+            ) as job:
                 if request.cache_peer:
                     ended = await worker.fetcher.from_cache(job, request.cache_peer)
                     await context.write(prefill_pb2.PrefillResponse(fetch_ended=ended))

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing
 
 from kvferry.v1 import admin_pb2
 from kvferry_common.errors import UnavailableError
@@ -78,7 +78,7 @@ class DirectSource:
     ) -> AsyncGenerator[TokenBatch, None]:
         # Logprobs of the prompt need all of it computed here.
         fetches = fetches and request.sampling.prompt_logprobs is None
-        with self._worker.job(request, held=fetches) as job:
+        async with self._worker.job(request, held=fetches) as job:
             if fetches:
                 await self._worker.fetcher.from_ticket(job, request.ticket)
                 self._worker.steps.resume(job)
@@ -87,7 +87,7 @@ class DirectSource:
 
     async def _prefill(self, request: SequenceRequest) -> TokenBatch:
         worker = self._worker
-        with worker.job(request, prefill_only=True) as job, ExitStack() as lending:
+        async with worker.job(request, prefill_only=True) as job, AsyncExitStack() as lending:
             lease = lending.enter_context(worker.leases.grant(len(request.prompt)))
             sequence = job.sequence
 
@@ -104,9 +104,9 @@ class DirectSource:
         return batch._replace(ticket=worker.tickets.write(lease))
 
 
-async def _keep_until_read(lease: Lease, lending: ExitStack) -> None:
+async def _keep_until_read(lease: Lease, lending: AsyncExitStack) -> None:
     """No router says when it is done with a ticket. One that nobody reads expires."""
-    with lending:
+    async with lending:
         while not lease.ended.is_set():
             await asyncio.sleep(_CHECK_INTERVAL_S)
             was_read = lease.renewed_at > lease.extended_at and not lease.open_fetches

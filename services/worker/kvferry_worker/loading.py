@@ -11,6 +11,7 @@ from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
 from kvferry_common.model_files import ModelFiles
 from kvferry_engine.engine import Engine
+from kvferry_engine.grammar import Grammars
 from kvferry_engine.model_part import ModelPart
 from kvferry_engine.options import EngineOptions
 from kvferry_transport.base import TransportError
@@ -49,7 +50,7 @@ def load_worker(
     own = serving.memory_of(engine.part)
     memory = PoolMemory(own, followers, engine.layout, checked=settings.kv_checksums)
     tickets = Tickets(address, fingerprint, memory.endpoints, settings)
-    worker = Worker(role, engine, memory, tickets, settings)
+    worker = Worker(role, engine, Grammars(files), memory, tickets, settings)
     drain = partial(asyncio.get_running_loop().call_soon_threadsafe, worker.start_draining)
     for follower in followers:
         follower.link.on_stopping = drain

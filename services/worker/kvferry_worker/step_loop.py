@@ -149,6 +149,10 @@ class StepLoop:
 
     def _deliver(self, job: Job, token: Token) -> None:
         sequence = job.sequence
+        if sequence.failure:
+            job.tokens.fail(sequence.failure)
+            self.remove(job)
+            return
         if token.position == sequence.prompt_length:
             job.tokens.cached_tokens = max(0, sequence.prompt_length - sequence.prefilled)
         job.tokens.put([token])

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from kvferry.v1 import admin_pb2, worker_pb2
 from kvferry_common.errors import (
@@ -18,6 +18,7 @@ from kvferry_common.sampling import check_token_ids
 from kvferry_common.tokens import SequenceRequest
 from kvferry_common.wire import PROTOCOL_VERSION
 from kvferry_engine.engine import Engine
+from kvferry_engine.grammar import Grammars
 from kvferry_engine.sequence import Sequence
 from kvferry_worker.fetcher import Fetcher
 from kvferry_worker.job import Job
@@ -42,6 +43,7 @@ class Worker:
         self,
         role: Role,
         engine: Engine,
+        grammars: Grammars,
         memory: PoolMemory,
         tickets: Tickets,
         settings: WorkerSettings,
@@ -56,6 +58,8 @@ class Worker:
         """Set whenever a coordinator should hear from this worker before its next heartbeat."""
         self._vocab_size = engine.vocab_size
         self._max_sequences = engine.scheduler.budget.sequences + settings.max_queued
+        self._grammars = grammars
+        self._compiling = 0
         self._open_jobs = 0
         self._watchdog = Watchdog(settings.watchdog_s)
 
@@ -137,7 +141,7 @@ class Worker:
         busy_at = time.monotonic()
         while time.monotonic() - busy_at < _LINGER_S:
             await asyncio.sleep(_DRAIN_POLL_S)
-            if self._open_jobs or len(self.leases):
+            if self._open_jobs or self._compiling or len(self.leases):
                 busy_at = time.monotonic()
 
     def check_available(self, incarnation: str, *, has_begun: bool) -> None:
@@ -151,7 +155,7 @@ class Worker:
 
     def check_capacity(self) -> None:
         scheduler = self.steps.scheduler
-        if len(scheduler.running) + len(scheduler.waiting) >= self._max_sequences:
+        if len(scheduler.running) + len(scheduler.waiting) + self._compiling >= self._max_sequences:
             raise OverloadedError(f"this worker already has {self._max_sequences} sequences")
 
     def check_tokens(self, tokens: list[int], request: SequenceRequest) -> None:
@@ -160,6 +164,9 @@ class Worker:
         request.sampling.check_vocabulary(self._vocab_size)
         if not request.prompt:
             raise InvalidRequestError("prompt must have at least 1 token", "prompt")
+        scores = request.sampling.prompt_logprobs is not None
+        if scores and not self.steps.scheduler.limits.all_logits:
+            raise InvalidRequestError("this back end cannot give logprobs with echo", "echo")
         longest = len(request.prompt) + request.sampling.max_tokens
         if longest > self.max_sequence_tokens:
             raise InvalidRequestError(
@@ -170,14 +177,21 @@ class Worker:
         if len(tokens) >= longest:
             raise InvalidRequestError("the sequence already has max_tokens tokens", "max_tokens")
 
-    @contextmanager
-    def job(
+    @asynccontextmanager
+    async def job(
         self, request: SequenceRequest, *, prefill_only: bool = False, held: bool = False
-    ) -> Iterator[Job]:
+    ) -> AsyncIterator[Job]:
         """The one way in and the one way out: leaving frees all that the sequence holds."""
+        self.check_tokens([*request.prompt, *request.generated], request)
+        self._compiling += 1
+        try:
+            constraint = await self._grammars.constraint(request)
+        finally:
+            self._compiling -= 1
         block_size = self.tickets.fingerprint.block_size
-        sequence = Sequence(request, block_size, prefill_only=prefill_only, held=held)
-        self.check_tokens(sequence.tokens, request)
+        sequence = Sequence(
+            request, block_size, prefill_only=prefill_only, held=held, constraint=constraint
+        )
         job = Job(sequence)
         self.steps.add(job)
         self._open_jobs += 1

@@ -17,6 +17,7 @@ from kvferry_frontend.http.bodies import ChatBody, CompletionBody
 from kvferry_frontend.http.completions import CompletionEndpoint
 from kvferry_frontend.http.errors import WrongMethodError, error_response
 from kvferry_frontend.http.status_json import to_plain
+from kvferry_frontend.http.tokenizing import tokenizing_routes
 from kvferry_frontend.http.vllm_metrics import WithVllmMetrics
 from kvferry_frontend.planning import check_model_name
 from kvferry_frontend.report import Operation
@@ -63,6 +64,7 @@ def create_app(frontend: Frontend, more_routes: Sequence[BaseRoute]) -> Starlett
             Route("/v1/completions", completions, methods=["POST"]),
             Route("/v1/models", models),
             Route("/v1/models/{name:path}", model),
+            *tokenizing_routes(frontend.model),
             Route("/health", health),
             Route("/live", live),
             Route("/status", status),
