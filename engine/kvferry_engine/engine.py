@@ -43,6 +43,8 @@ class Engine:
         backends = self.ranks.lead([each.backend for each in part.streams], self.weights_digest)
         self._backends = dict(zip(self.streams, backends, strict=True))
         self._first = backends[0]
+        self.through_host = True
+        """False if transports use the device's own memory, with nothing to adopt or stage."""
         # A first step here spares the first request the page faults and lazy set-up.
         warm_up = [Chunk([0], 0, [limits.reserved_blocks], needs_logits=True)]
         for stream, backend in zip(part.streams, backends, strict=True):
@@ -63,7 +65,7 @@ class Engine:
         return tokens
 
     def adopt(self, fetched_blocks: list[int]) -> None:
-        if fetched_blocks:
+        if fetched_blocks and self.through_host:
             self._first.adopt(fetched_blocks)
 
     def stage(self, blocks: list[int], fetched_blocks: list[int]) -> None:

@@ -29,10 +29,10 @@ def run_local(
     security: Security,
     roles: list[Role],
     lifeline_fd: int | None,
-    topology: TopologyFlags | None = None,
+    topology: TopologyFlags,
 ) -> None:
     lifeline = None if lifeline_fd is None else Lifeline(lifeline_fd)
-    hosts, layout = lay_out(roles, workers, topology or TopologyFlags())
+    hosts, layout = lay_out(roles, workers, topology)
     flags = dataclasses.replace(flags, served_model_name=flags.served_model_name or model)
 
     async def serve() -> None:

@@ -1,6 +1,7 @@
 """Builds a worker from a model's files, or one of the ranks that follow it."""
 
 import asyncio
+import dataclasses
 import ipaddress
 import socket
 from functools import partial
@@ -15,6 +16,7 @@ from kvferry_engine.grammar import Grammars
 from kvferry_engine.model_part import ModelPart
 from kvferry_engine.options import EngineOptions
 from kvferry_transport.base import TransportError
+from kvferry_transport.region import DeviceRegion, Region
 from kvferry_transport.selection import Transports
 from kvferry_worker.pool_memory import PoolMemory
 from kvferry_worker.ranks.following import Following
@@ -33,13 +35,15 @@ def load_worker(
     settings: WorkerSettings,
     host: str,
     grpc_port: int,
-    launcher: Launcher | None = None,
+    launcher: Launcher,
 ) -> Worker:
     """Call it on the event loop that the worker will run on."""
     serving = _Serving(settings, host)
-    leader = Leader(launcher, settings.security.cluster_secrets.values) if launcher else None
+    leader = Leader(launcher, settings.security.cluster_secrets.values)
     engine = Engine(files, options, serving.allocate, leader)
-    followers = leader.followers if leader else []
+    if serving.from_device:
+        engine.through_host = False
+        settings = dataclasses.replace(settings, kv_checksums=False)
     fingerprint = worker_pb2.Fingerprint(
         weights=engine.weights_digest,
         tokenizer=files.tokenizer_digest(),
@@ -48,14 +52,13 @@ def load_worker(
     )
     address = join_address(serving.advertised, grpc_port)
     own = serving.memory_of(engine.part)
-    memory = PoolMemory(own, followers, engine.layout, checked=settings.kv_checksums)
+    memory = PoolMemory(own, leader.followers, engine.layout, checked=settings.kv_checksums)
     tickets = Tickets(address, fingerprint, memory.endpoints, settings)
     worker = Worker(role, engine, Grammars(files), memory, tickets, settings)
     drain = partial(asyncio.get_running_loop().call_soon_threadsafe, worker.start_draining)
-    for follower in followers:
+    for follower in leader.followers:
         follower.link.on_stopping = drain
-    if launcher:
-        launcher.serving = True
+    launcher.serving = True
     return worker
 
 
@@ -77,18 +80,31 @@ class _Serving:
 
     def __init__(self, settings: WorkerSettings, host: str) -> None:
         self.advertised = settings.advertise_host or _reachable_name(host)
+        self.from_device = settings.nixl_memory in ("DRAM", "VRAM")
         self._choice = settings.transport
         self._listening = settings.for_transport(host, self.advertised)
 
     def allocate(self, size_bytes: int) -> memoryview:
-        try:
-            self._transports = Transports(self._choice, size_bytes, self._listening)
-        except TransportError as error:
-            raise StartupError(str(error)) from error
+        if self.from_device:
+            return Region(size_bytes).view  # Never touched, so it takes up no memory.
+        self._start(size_bytes)
         return self._transports.memory
 
     def memory_of(self, part: ModelPart) -> ShardMemory:
+        if self.from_device:
+            if (pool := part.streams[0].backend.device_memory) is None:
+                raise StartupError(
+                    f"--nixl-memory {self._listening.nixl_memory} needs the address of a pool on "
+                    "a device, and this back end gives none: pass --nixl-memory host"
+                )
+            self._start([DeviceRegion(*pool)])
         return ShardMemory(self._transports, part.layout, part.heads)
+
+    def _start(self, pool: int | list[DeviceRegion]) -> None:
+        try:
+            self._transports = Transports(self._choice, pool, self._listening)
+        except TransportError as error:
+            raise StartupError(str(error)) from error
 
 
 def _reachable_name(host: str) -> str:

@@ -65,7 +65,7 @@ class StepLoop:
 
     async def stage(self, blocks: Blocks[int]) -> None:
         """Returns once a transport can read the blocks, which a lease must hold."""
-        if not self.scheduler.limits.host_pool:
+        if self._engine.through_host and not self.scheduler.limits.host_pool:
             await asyncio.shield(self._submit_adopting(self._engine.stage, list(blocks)))
         for answer in self._engine.ranks.catch_up():  # Each must know that they are lent.
             await asyncio.wrap_future(answer)

@@ -113,9 +113,10 @@ class Link:
         return self._inbox.get()
 
     def _beat(self) -> None:
-        while True:
-            self.send(RankMessage(pulse=self._pulse()))
-            time.sleep(HEARTBEAT_S / 2)
+        with contextlib.suppress(OSError):
+            while True:
+                self.wire.send(RankMessage(pulse=self._pulse()))
+                time.sleep(HEARTBEAT_S / 2)
 
     def _listen(self) -> None:
         try:
