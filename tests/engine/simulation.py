@@ -5,7 +5,7 @@ import zlib
 from kvferry_common.sampling import Sampling
 from kvferry_common.tokens import SequenceRequest
 from kvferry_engine.backends.base import Limits
-from kvferry_engine.scheduler import Budget, Scheduler
+from kvferry_engine.scheduler import Budget, Lane, Scheduler
 from kvferry_engine.sequence import Sequence
 
 BLOCK = 4
@@ -19,6 +19,7 @@ TIGHTEST = Limits(
     prefix_reuse=False,
     reserved_blocks=1,
 )
+TWO_LANES = (Lane.DECODE, Lane.PREFILL)
 BUDGET = Budget(sequences=64, prefill_tokens=16, prefill_tokens_beside_decodes=8)
 
 
@@ -37,11 +38,13 @@ class Simulation:
         self.live = []
         self.finished = []
         self.leases = []
-        self.pending = None
+        self.pending = {}
+        """Each lane's step that is under way."""
         self._salts = {}
 
-    def add(self, prompt, max_tokens=1, *, generated=(), salt="", **flags):
-        request = SequenceRequest("", list(prompt), Sampling(max_tokens), generated, salt)
+    def add(self, prompt, max_tokens=1, *, generated=(), salt="", scored=False, **flags):
+        sampling = Sampling(max_tokens, prompt_logprobs=0 if scored else None)
+        request = SequenceRequest("", list(prompt), sampling, generated, salt)
         sequence = Sequence(request, BLOCK, **flags)
         self._salts[sequence] = salt
         self.live.append(sequence)
@@ -52,12 +55,14 @@ class Simulation:
         self.live.remove(sequence)
         self.scheduler.remove(sequence)
 
-    def begin_step(self):
-        self.pending = self.scheduler.schedule()
-        self._check_limits(self.pending.work)
+    def begin_step(self, lane=Lane.BOTH):
+        """Returns how many tokens it will compute for each sequence."""
+        self.pending[lane] = step = self.scheduler.schedule(lane)
+        self._check_limits(step.work)
+        return {sequence: len(chunk.tokens) for sequence, chunk in step.work}
 
-    def finish_step(self):
-        step, tokens = self.pending, []
+    def finish_step(self, lane=Lane.BOTH):
+        step, tokens = self.pending[lane], []
         for sequence, chunk in step.work:
             end = chunk.start + len(chunk.tokens)
             assert chunk.tokens == sequence.tokens[chunk.start : end]
@@ -67,28 +72,27 @@ class Simulation:
             if chunk.needs_logits:
                 tokens.append(next_token(sequence.tokens))
         self.scheduler.commit(step, tokens)
-        self.pending = None
+        del self.pending[lane]
         for sequence, chunk in step.work:
             is_last = sequence.prefill_only or sequence.generated == sequence.sampling.max_tokens
             if chunk.needs_logits and is_last and sequence in self.live:
                 self.remove(sequence)
                 self.finished.append(sequence)
 
-    def fail_step(self):
-        step = self.pending
+    def fail_step(self, lane=Lane.BOTH):
+        step = self.pending[lane]
         for sequence, chunk in step.work:
             positions = range(chunk.start, chunk.start + len(chunk.tokens))
             self._write(sequence, chunk.blocks, positions, corrupt=True)
-        self.scheduler.end_step()
-        self.pending = None
+        self.scheduler.end_step(lane)
+        del self.pending[lane]
         for sequence, _ in step.work:
             if sequence in self.live:
                 self.remove(sequence)
 
     def step(self):
         """Takes a whole step, and returns how many tokens it computed for each sequence."""
-        self.begin_step()
-        sizes = {sequence: len(chunk.tokens) for sequence, chunk in self.pending.work}
+        sizes = self.begin_step()
         self.finish_step()
         return sizes
 
@@ -97,6 +101,18 @@ class Simulation:
             if not self.live:
                 return
             assert self.step(), "sequences are left, but none can take a step"
+        raise AssertionError("steps go on, but sequences do not finish")
+
+    def run_lanes(self, turns):
+        """Keeps both lanes busy. Each of the endless `turns` names the one whose step ends next."""
+        for lane, _ in zip(turns, range(8000), strict=False):
+            for idle in [each for each in TWO_LANES if each not in self.pending]:
+                if not self.begin_step(idle):
+                    self.finish_step(idle)
+            if not self.pending:
+                assert not self.live, "sequences are left, but none can take a step"
+                return
+            self.finish_step(lane if lane in self.pending else next(iter(self.pending)))
         raise AssertionError("steps go on, but sequences do not finish")
 
     def fetch(self, sequence, token_count, *, corrupt=False):
@@ -114,7 +130,8 @@ class Simulation:
 
     def holds(self):
         """Every block once for each of its holders."""
-        stepping = [sequence for sequence, _ in self.pending.work] if self.pending else []
+        stepping = [sequence for step in self.pending.values() for sequence, _ in step.work]
+        assert len(stepping) == len(set(stepping)), "two steps have one sequence"
         tables = [sequence.blocks for sequence in {*self.live, *stepping}] + self.leases
         return [block for table in tables for block in table]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvferry_engine.scheduler import Shortage
+from kvferry_engine.scheduler import Budget, Lane, Shortage
 from tests.engine.simulation import BLOCK, BUDGET, DEFAULT, TIGHTEST, Simulation
 
 CHUNK = BUDGET.prefill_tokens
@@ -167,3 +167,44 @@ def test_a_sequence_removed_in_mid_step_keeps_its_blocks_until_the_step_ends():
     assert world.pool.pinned == 2
     world.finish_step()
     assert world.pool.pinned == 0
+
+
+def test_streams_go_on_while_the_other_lane_computes_a_whole_chunk():
+    world = Simulation(100)
+    stream = world.add([0], 20)
+    world.step()
+    prompt = world.add([1] * 2 * CHUNK, 5)
+    for _ in range(2):
+        assert world.begin_step(Lane.PREFILL) == {prompt: CHUNK}
+        for _ in range(3):
+            assert world.begin_step(Lane.DECODE) == {stream: 1}
+            world.finish_step(Lane.DECODE)
+        world.finish_step(Lane.PREFILL)
+    blocks = list(prompt.blocks)
+    assert world.begin_step(Lane.PREFILL) == {}
+    assert world.begin_step(Lane.DECODE) == {stream: 1, prompt: 1}
+    assert prompt.blocks[: len(blocks)] == blocks
+
+
+def test_a_prompt_is_preempted_only_once_its_lane_has_finished_with_it():
+    world = Simulation(10)
+    stream = world.add([0] * BLOCK, 6 * BLOCK)
+    world.step()
+    world.leases.append(world.pool.allocate(1))
+    prompt = world.add([1] * (2 * CHUNK - 2 * BLOCK))
+    assert world.begin_step(Lane.PREFILL) == {prompt: CHUNK}
+    while world.begin_step(Lane.DECODE):
+        world.finish_step(Lane.DECODE)
+    assert (world.scheduler.preemptions, world.scheduler.shortage) == (0, Shortage.STREAM)
+    world.finish_step(Lane.DECODE)
+    world.finish_step(Lane.PREFILL)
+    assert world.begin_step(Lane.PREFILL) == {}
+    assert world.scheduler.waiting == [prompt]
+    assert world.begin_step(Lane.DECODE) == {stream: 1}
+
+
+def test_a_step_scores_few_tokens_whatever_its_budget():
+    world = Simulation(300, budget=Budget(8, 4096, 512))
+    first, second = (world.add([each] * 200, scored=True) for each in (1, 2))
+    long = world.add([3] * 300, scored=True)
+    assert [world.step() for _ in range(3)] == [{first: 200}, {second: 200}, {long: 256}]

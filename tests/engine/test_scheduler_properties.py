@@ -1,6 +1,7 @@
 """Whatever a worker does to the scheduler, in any order, the pool stays sound and work ends."""
 
 from contextlib import ExitStack
+from itertools import cycle
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -15,8 +16,16 @@ from hypothesis.stateful import (
 )
 
 from kvferry_engine.backends.base import Limits
-from kvferry_engine.scheduler import Budget
-from tests.engine.simulation import BLOCK, DEFAULT, TIGHTEST, VOCAB, Simulation, next_token
+from kvferry_engine.scheduler import Budget, Lane
+from tests.engine.simulation import (
+    BLOCK,
+    DEFAULT,
+    TIGHTEST,
+    TWO_LANES,
+    VOCAB,
+    Simulation,
+    next_token,
+)
 
 SETTINGS = settings(
     max_examples=60, stateful_step_count=50, deadline=None, suppress_health_check=list(HealthCheck)
@@ -51,8 +60,9 @@ class Worker(RuleBasedStateMachine):
         self.exits = ExitStack()
         self.world = None
 
-    @initialize(data=st.data(), capacity=st.integers(2, 10), budget=BUDGETS)
-    def start(self, data, capacity, budget):
+    @initialize(data=st.data(), capacity=st.integers(2, 10), budget=BUDGETS, split=st.booleans())
+    def start(self, data, capacity, budget, split):
+        self.lanes = TWO_LANES if split else [Lane.BOTH]
         self.world = Simulation(capacity, data.draw(self.limits), budget)
         self.longest = min(capacity, 6) * BLOCK
         self.arriving = []
@@ -76,18 +86,19 @@ class Worker(RuleBasedStateMachine):
             if held:
                 self.arriving.append(sequence)
 
-    @rule(steps=st.integers(1, 6))
-    def step(self, steps):
+    @rule(picks=st.lists(PICKS, min_size=1, max_size=6))
+    def step(self, picks):
         """Ends in mid-step, which is where most events find a busy worker."""
-        for _ in range(steps):
-            if self.world.pending:
-                self.world.finish_step()
-            self.world.begin_step()
+        for lane in (choose(self.lanes, pick) for pick in picks):
+            if lane in self.world.pending:
+                self.world.finish_step(lane)
+            self.world.begin_step(lane)
 
     @precondition(lambda self: self.world.pending)
-    @rule(fails=st.booleans())
-    def end_step(self, fails):
-        self.world.fail_step() if fails else self.world.finish_step()
+    @rule(pick=PICKS, fails=st.booleans())
+    def end_step(self, pick, fails):
+        lane = choose(list(self.world.pending), pick)
+        self.world.fail_step(lane) if fails else self.world.finish_step(lane)
 
     @precondition(lambda self: self.world.live)
     @rule(pick=PICKS)
@@ -160,8 +171,8 @@ class Worker(RuleBasedStateMachine):
     def teardown(self):
         if not self.world:
             return
-        if self.world.pending:
-            self.world.finish_step()
+        for lane in list(self.world.pending):
+            self.world.finish_step(lane)
         while self.world.leases:
             self.end_lease()
         while self.resting():
@@ -204,6 +215,7 @@ def test_every_sequence_gets_its_own_answer_in_a_pool_that_barely_fits_one(
         expected[sequence] = tokens = list(prompt)
         while len(tokens) < capacity * BLOCK:
             tokens.append(next_token(tokens))
-    world.run()
+    turns = data.draw(st.lists(st.sampled_from(TWO_LANES), max_size=8))
+    world.run_lanes(cycle(turns)) if turns else world.run()
     assert {sequence: sequence.tokens for sequence in world.finished} == expected
     assert world.pool.pinned == 0

@@ -1,0 +1,188 @@
+"""What ranks do for each other without a model: they join, move their heads, and end together."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kvferry_common.errors import StartupError
+from kvferry_transport.base import TransportError, UnquietError
+from tests.topology.threaded import BLOCKS, OPTIONS, Rank, new_listener, worker
+
+THEIRS, OURS = [5, 2, 3], [1, 6, 0]
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+
+@contextlib.asynccontextmanager
+async def pair(source_size, reader_size, kv_heads):
+    """Gives a function that reads, the reader's ranks, and what they should end up with."""
+    with (
+        worker(source_size, kv_heads) as (lender, holders),
+        worker(reader_size, kv_heads) as (reader, ranks),
+    ):
+        shape = (BLOCKS, kv_heads, ranks[0].pool.shape[2])
+        content = np.random.default_rng(0).integers(1, 256, shape, np.uint8)
+        for holder in {each.heads: each for each in reversed(holders)}.values():
+            holder.pool[:] = content[:, holder.heads]  # Later copies stay blank: none is read.
+        lender.lend(THEIRS)
+        await asyncio.gather(*map(asyncio.wrap_future, holders[0].leader.catch_up()))
+
+        async def read(endpoints=lender.endpoints):
+            """Returns whether the checksums match."""
+            await reader.read(reader.source(endpoints), THEIRS, OURS, 30)
+            return await reader.checksums(OURS) == await lender.checksums(THEIRS)
+
+        read.lender = lender
+        yield read, ranks, content[THEIRS]
+
+
+def replace_reads(rank, read):
+    """`read` gets the real read's future, and returns the one to use."""
+    real_route = rank.transports.route
+
+    class Wrapped:
+        def __init__(self, real):
+            self.read = lambda *arguments: read(real.read(*arguments))
+
+    def route(endpoints):
+        chosen = real_route(endpoints)
+        return chosen._replace(transport=Wrapped(chosen.transport))
+
+    rank.transports.route = route
+
+
+@pytest.mark.parametrize("sizes", [(1, 2, 2), (4, 1, 2), (2, 4, 2), (2, 3, 6), (3, 2, 6)], ids=str)
+async def test_each_rank_gets_its_own_heads(sizes):
+    async with pair(*sizes) as (read, ranks, expected):
+        assert await read()
+        for rank in ranks:
+            assert (rank.pool[OURS] == expected[:, rank.heads]).all()
+            assert not np.delete(rank.pool, OURS, axis=0).any()
+            assert rank.blocks == 100 - (len(ranks) - 1)
+        read.lender.take_back(THEIRS)
+        with pytest.raises(TransportError):
+            await read()
+
+
+@pytest.mark.parametrize("damaged", range(4))
+async def test_one_wrong_byte_on_any_rank_is_noticed(damaged):
+    async with pair(1, 4, 2) as (read, ranks, _):
+
+        def damage(arriving):
+            arriving.result()
+            ranks[damaged].pool[OURS[1], 0, 7] ^= 1
+            return arriving
+
+        replace_reads(ranks[damaged], damage)
+        with pytest.raises(TransportError, match="different copies"):
+            await read()
+
+
+async def test_heads_that_are_swapped_or_missing_are_noticed():
+    async with pair(2, 2, 2) as (read, _, _):
+        first, second = read.lender.endpoints
+        with pytest.raises(TransportError, match=r"on rank 1, .* KV head 1"):
+            await read([first])
+        first.first_head, second.first_head = 1, 0
+        assert not await read()
+
+
+async def test_a_read_ends_and_is_quiet_only_with_its_last_rank():
+    async with pair(1, 3, 3) as (read, ranks, _):
+        outcomes, quiets = [Future() for _ in ranks], [Future() for _ in ranks[1:]]
+        for rank, outcome in zip(ranks, outcomes, strict=True):
+            replace_reads(rank, lambda _, outcome=outcome: outcome)
+
+        async def settle():
+            await asyncio.sleep(0.05)
+            await asyncio.gather(*map(asyncio.wrap_future, ranks[0].leader.catch_up()))
+
+        reading = asyncio.create_task(read())
+        outcomes[0].set_exception(TransportError("refused"))
+        outcomes[1].set_exception(UnquietError("given up", quiets[0]))
+        await settle()
+        assert not reading.done()
+        outcomes[2].set_exception(UnquietError("given up", quiets[1]))
+        with pytest.raises(UnquietError) as failure:
+            await reading
+        quiets[1].set_result(None)
+        await settle()
+        assert not failure.value.quiet.done()
+        quiets[0].set_result(None)
+        await asyncio.wrap_future(failure.value.quiet)
+
+
+def in_background(call, *arguments):
+    outcome = Future()
+
+    def run():
+        try:
+            outcome.set_result(call(*arguments))
+        except StartupError as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+@pytest.fixture
+def new_rank():
+    with new_listener() as listener, contextlib.ExitStack() as exits:
+
+        def make(rank, size=2, **settings):
+            return exits.enter_context(contextlib.closing(Rank(rank, size, listener, **settings)))
+
+        yield make
+
+
+def test_only_a_rank_with_the_secret_joins(new_rank):
+    leader = new_rank(0)
+    leading = in_background(leader.lead, ["new", "old"])
+    address = (leader.seat.master_addr, leader.seat.master_port)
+    with socket.create_connection(address), socket.create_connection(address) as probe:
+        probe.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        for secrets in ([], ["other"]):
+            with pytest.raises(StartupError, match="different cluster secrets"):
+                new_rank(1).follow(secrets)
+        assert not leading.done()
+        new_rank(1).follow(["old"])
+        assert len(leading.result(30).endpoints) == 2
+
+
+def test_ranks_that_differ_are_told_how(new_rank):
+    leader, follower = new_rank(0), new_rank(1)
+    in_background(follower.follow, (), replace(OPTIONS, block_size=32))
+    with pytest.raises(StartupError, match="--block-size is 32 on rank 1, but 16") as refusal:
+        leader.lead()
+    in_background(leader.end, str(refusal.value))
+    assert follower.endings.get(timeout=30) == str(refusal.value)
+
+
+def test_other_weights_are_refused(new_rank):
+    in_background(new_rank(1, weights="other").follow)
+    with pytest.raises(StartupError, match="rank 1 has other weights"):
+        new_rank(0).lead()
+
+
+def test_one_node_rank_given_twice_is_refused(new_rank):
+    for _ in range(2):
+        in_background(new_rank(1, 3).follow)
+    with pytest.raises(StartupError, match="rank 1 joined twice"):
+        new_rank(0, 3).lead()
+
+
+def test_the_loss_of_one_rank_ends_the_rest():
+    with worker(3, 3) as (_, (leader, lost, other)):
+        lost.close()
+        assert leader.endings.get(timeout=30).startswith("rank 1 is lost")
+        assert other.endings.get(timeout=30).startswith("rank 1 is lost")
