@@ -4,22 +4,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from kvferry_cli.security_flags import (
+from kvferry_cli.credential_flags import (
     CaCerts,
     Certfile,
     ClusterSecretFile,
     Keyfile,
     PeerName,
-    api_keys,
-    cluster_secrets,
     security_flag,
 )
-from kvferry_common.dialer import Dialer
-from kvferry_common.keyring import Keyring
-from kvferry_common.tls import Tls
 
 if TYPE_CHECKING:
     import kvferry
+    from kvferry_common.dialer import Dialer
+    from kvferry_common.keyring import Keyring
+    from kvferry_common.tls import Tls
 
 
 @dataclass(frozen=True)
@@ -36,10 +34,13 @@ class ConnectionFlags:
     ssl_ca_certs: CaCerts = None
     ssl_peer_name: PeerName = None
 
-    def keys(self) -> Keyring:
+    def keys(self) -> "Keyring":
+        from kvferry_cli.security_flags import api_keys
+
         return api_keys([self.api_key] if self.api_key else None, self.api_key_file)
 
-    def dialer(self) -> Dialer:
+    def dialer(self) -> "Dialer":
+        from kvferry_common.dialer import Dialer
 
         return Dialer(self.keys(), self._tls())
 
@@ -54,7 +55,8 @@ class ConnectionFlags:
             server_name=self.ssl_peer_name,
         )
 
-    def _tls(self) -> Tls | None:
+    def _tls(self) -> "Tls | None":
+        from kvferry_common.tls import Tls
 
         files = (self.ssl_certfile, self.ssl_keyfile, self.ssl_ca_certs)
         if self.tls or self.ssl_peer_name or any(files):
@@ -68,5 +70,7 @@ class AdminFlags(ConnectionFlags):
 
     cluster_secret_file: ClusterSecretFile = None
 
-    def keys(self) -> Keyring:
+    def keys(self) -> "Keyring":
+        from kvferry_cli.security_flags import cluster_secrets
+
         return cluster_secrets(self.cluster_secret_file) or super().keys()

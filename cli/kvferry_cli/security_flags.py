@@ -6,34 +6,24 @@ import secrets
 import socket
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
+from kvferry_cli.credential_flags import (
+    SECRET_VARIABLE,
+    CaCerts,
+    Certfile,
+    ClusterSecretFile,
+    Keyfile,
+    PeerName,
+    security_flag,
+)
 from kvferry_common.dialer import Dialer
 from kvferry_common.errors import StartupError
 from kvferry_common.keyring import Keyring
 from kvferry_common.security import Security
 from kvferry_common.tls import Tls
 
-SECRET_VARIABLE = "KVFERRY_CLUSTER_SECRET"
 _SHORTEST_SECRET = 16
-
-
-def security_flag(text: str, **settings: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Security", **settings)
-
-
-ClusterSecretFile = Annotated[
-    Path | None, security_flag(f"Cluster secrets, one to a line. Or set {SECRET_VARIABLE}.")
-]
-Certfile = Annotated[Path | None, security_flag("This side's TLS certificate chain.")]
-Keyfile = Annotated[Path | None, security_flag("The certificate's private key.")]
-CaCerts = Annotated[Path | None, security_flag("Authorities that the other side's must come from.")]
-PeerName = Annotated[
-    str | None,
-    security_flag("The name in a dialled server's certificate.", show_default="its address"),
-]
 
 
 def api_keys(given: list[str] | None, file: Path | None) -> Keyring:

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
 
+from kvferry_cli.credential_flags import SECRET_VARIABLE
 from kvferry_cli.flag_groups import to_arguments
 from kvferry_cli.flags import ServerFlags, WorkerFlags
 from kvferry_cli.launch.children import describe_exit, die_with_parent, spawn
@@ -22,7 +23,7 @@ from kvferry_cli.launch.follower import follow
 from kvferry_cli.launch.lifeline import Lifeline
 from kvferry_cli.launch.placement import Placement
 from kvferry_cli.launch.process import run_service
-from kvferry_cli.security_flags import SECRET_VARIABLE, SecurityFlags
+from kvferry_cli.security_flags import SecurityFlags
 from kvferry_cli.topology_flags import TopologyFlags
 from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
