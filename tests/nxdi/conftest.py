@@ -3,7 +3,8 @@ import pytest
 from tests.nxdi.stand_in import standing_in
 
 
-@pytest.fixture(autouse=True)
-def _stand_in(tmp_path):
+@pytest.fixture
+def stand_in(tmp_path):
+    """With a compile cache that is empty."""
     with standing_in(XDG_CACHE_HOME=str(tmp_path), BASE_COMPILE_WORK_DIR=str(tmp_path / "work")):
         yield

@@ -9,7 +9,6 @@ from kvferry_common.model_files import ModelFiles
 from kvferry_engine.backends.base import Backend, Chunk
 from kvferry_engine.backends.loader import WHOLE
 from kvferry_engine.backends.nxdi import NxdiLoader
-from kvferry_engine.kv_layout import KvLayout
 from kvferry_engine.options import EngineOptions
 
 OPTIONS = EngineOptions("nxdi", "neuron", "float32", max_model_len=1024, kv_blocks=128)
@@ -28,8 +27,7 @@ def choose(folder, **options):
     """A loader, and the whole model's layout."""
     options = replace(OPTIONS, **options)
     loader = NxdiLoader(ModelFiles(folder), options)
-    layers, _, kv_heads, head_dim, _ = loader.shape
-    return loader, KvLayout(layers, kv_heads, head_dim, options.block_size, loader.kv_dtype)
+    return loader, loader.layout(options.block_size)
 
 
 def load(folder, **options):

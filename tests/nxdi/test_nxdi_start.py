@@ -22,6 +22,8 @@ from kvferry_engine.model.config import read_config
 from kvferry_engine.options import EngineOptions
 from tests.nxdi.loading import choose, load
 
+pytestmark = pytest.mark.usefixtures("stand_in")
+
 TRN2 = Chip("trn2", lnc=2)
 
 

@@ -12,6 +12,8 @@ from tests.engine.driving import random_tokens
 from tests.nxdi.loading import load
 from tests.support.models import load_reference, write_tiny_model
 
+pytestmark = pytest.mark.usefixtures("stand_in")
+
 TOKENS = random_tokens(700)
 TABLE = [*range(127, 100, -1), *range(3, 37, 2)]
 OTHER_TABLE = list(range(50, 94))

@@ -34,16 +34,14 @@ class NxdiLoader(Loader):
     def __init__(self, files: ModelFiles, options: EngineOptions) -> None:
         if not sdk.is_installed():
             raise sdk.missing_sdk("neuronx-distributed-inference is not installed")
-        if options.device.partition(":")[0] not in ("neuron", EngineOptions.device):
+        if options.device.partition(":")[0] != "neuron":
             raise StartupError(f"--backend nxdi runs on --device neuron, not {options.device!r}")
         self._files, self._options = files, options
         context = files.context_length(options.max_model_len)
         self._config = config = read_config(files, context)
         self._family = read_family(files, config)
         self._checkpoint = Checkpoint(files, config)
-        self.shape = ModelShape(
-            config.layers, config.heads, config.kv_heads, config.head_dim, config.vocab_size
-        )
+        self.shape = ModelShape.of(config)
         self.kv_dtype = self._checkpoint.dtype if options.dtype == "auto" else options.dtype
         if self.kv_dtype not in DTYPES:
             raise StartupError(f"--dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
