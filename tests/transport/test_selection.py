@@ -2,12 +2,16 @@ import contextlib
 import os
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from kvferry_transport import rdma, selection
 from kvferry_transport.base import Span, TransportError, TransportSettings
+from kvferry_transport.region import DeviceRegion
 from kvferry_transport.selection import Transports
 from kvferry_transport.zmq import ZmqTransport
+from tests.support.fabrics import Kind
 from tests.transport.waiting import PATIENCE_S
 
 needs_shm = pytest.mark.skipif(sys.platform != "linux", reason="shm needs Linux")
@@ -39,6 +43,23 @@ def plug_ins(tmp_path, monkeypatch):
         f"[kvferry.transports]\npigeon = {__name__}:PigeonTransport\ndodo = extinct:Dodo\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.fixture
+def efa(tmp_path, monkeypatch):
+    """Lists an EFA among the host's devices."""
+    (tmp_path / "rdmap0" / "device").mkdir(parents=True)
+    (tmp_path / "rdmap0" / "device" / "driver").symlink_to("../../drivers/efa")
+    monkeypatch.setattr(rdma, "DEVICES", tmp_path)
+
+
+@pytest.fixture
+def fallbacks(monkeypatch):
+    """The transports that the metric has counted as wanted."""
+    counted = []
+    counter = SimpleNamespace(add=lambda count, labels: counted.extend([labels["wanted"]] * count))
+    monkeypatch.setattr(selection, "_fallbacks", counter)
+    return counted
 
 
 def ferry(source, reader):
@@ -125,3 +146,60 @@ def test_a_plug_in_is_found_by_its_entry_point(start):
 def test_a_plug_in_that_cannot_load_is_named(start):
     with pytest.raises(TransportError, match="the dodo transport cannot start: No module named"):
         start("dodo")
+
+
+def test_without_rdma_auto_leaves_nixl_alone(start, tmp_path, monkeypatch, fallbacks, caplog):
+    monkeypatch.setattr(rdma, "DEVICES", tmp_path)
+    assert "nixl" not in start("auto").endpoints
+    assert "nixl" not in fallbacks
+    assert "nixl" not in caplog.text
+
+
+@pytest.mark.usefixtures("efa")
+def test_with_efa_auto_says_why_it_does_without_nixl(start, monkeypatch, fallbacks, caplog):
+    monkeypatch.setenv("FI_PROVIDER", "efa,tcp")
+    assert "nixl" not in start("auto").endpoints
+    assert fallbacks.count("nixl") == 1
+    assert "must be just one of efa, cxi or tcp, not 'efa,tcp'; using zmq" in caplog.text
+
+
+@pytest.mark.extended
+@pytest.mark.usefixtures("efa")
+def test_auto_prefers_nixl_to_zmq_and_counts_each_fallback(start, fallbacks, caplog, free_port):
+    Kind("nixl", "UCX").require()
+    reader, source = (
+        start("auto", nixl_backend="UCX"),
+        start("auto", nixl_backend="UCX", port=free_port),
+    )
+    assert ferry(source, reader) == "shm"
+    del source.endpoints["shm"]  # As on another host.
+    reader.memory[10:15] = b"....."
+    assert ferry(source, reader) == "nixl"
+    assert not fallbacks
+
+    plain = start("zmq")
+    assert ferry(plain, reader) == ferry(plain, reader) == "zmq"
+    assert caplog.text.count("nixl cannot be used: the peer does not offer it; using zmq") == 1
+    reader.route(source.endpoints).transport._driver.failure = "it is stuck"
+    assert ferry(source, reader) == "zmq"
+    assert reader.failure == "it is stuck"
+    assert fallbacks == ["nixl"] * 3
+
+
+@pytest.mark.usefixtures("efa")
+def test_a_worker_that_encrypts_starts_nothing_that_does_not(start, caplog):
+    assert set(start("auto", encrypt=True).endpoints) <= {"shm", "zmq"}
+    assert "it does not encrypt" in caplog.text
+    with pytest.raises(TransportError, match="it does not encrypt, and --encrypt-kv is set"):
+        start("nixl", encrypt=True)
+
+
+def test_a_worker_that_encrypts_names_a_peer_that_does_not(start):
+    with pytest.raises(TransportError, match="zmq: this worker has --encrypt-kv and the peer does"):
+        start("zmq", encrypt=True).route(start("zmq").endpoints)
+    assert ferry(start("zmq", encrypt=True), start("zmq")) == "zmq"
+
+
+def test_only_some_transports_reach_a_device(start):
+    with pytest.raises(TransportError, match="cannot reach a device's memory"):
+        start("zmq", [DeviceRegion(4096, 4096, 0)], nixl_memory="VRAM")

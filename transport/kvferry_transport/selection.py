@@ -44,6 +44,7 @@ class Transports:
         self.memory = memoryview(b"")
         self._transports: dict[str, Transport] = {}
         self._logged: set[str] = set()
+        _fallbacks.add(0, {"wanted": "nixl"})  # So that an alert sees the first one as a rise.
         try:
             if not isinstance(pool, int):
                 self._start_on_device("nixl" if choice == "auto" else choice, pool, settings)

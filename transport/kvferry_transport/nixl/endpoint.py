@@ -9,7 +9,7 @@ MAX_BYTES = 256 << 10
 MAX_REGIONS = 1024
 
 _MAGIC = b"KVN1"
-_HEADER = struct.Struct("<4s?BHHI")
+_HEADER = struct.Struct("<4sBBHHI")
 _REGION = struct.Struct("<QQI")
 
 
@@ -38,7 +38,7 @@ class Endpoint(NamedTuple):
         regions_at = _HEADER.size + fabric_bytes
         lifeline_at = regions_at + count * _REGION.size
         metadata_at = lifeline_at + lifeline_bytes
-        if not 0 < count <= MAX_REGIONS or metadata_at + metadata_bytes != len(data):
+        if not 0 < count <= MAX_REGIONS or metadata_at + metadata_bytes != len(data) or is_vram > 1:
             return None
         fabric = data[_HEADER.size : regions_at]
         regions = list(_REGION.iter_unpack(data[regions_at:lifeline_at]))
@@ -47,4 +47,4 @@ class Endpoint(NamedTuple):
             return None
         if any(address + size >= 2**63 for address, size, _ in regions):
             return None
-        return cls(fabric.decode(), is_vram, regions, lifeline, data[metadata_at:])
+        return cls(fabric.decode(), bool(is_vram), regions, lifeline, data[metadata_at:])
