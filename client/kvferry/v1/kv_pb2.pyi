@@ -369,7 +369,9 @@ class Range(_message.Message):
 
     @_builtins.property
     def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """XXH3-64 of each block's bytes, unless either worker does without."""
+        """For each block, the sum mod 2^64 of each KV head's XXH3-64, seeded with the head's index.
+        Empty if either worker does without.
+        """
 
     def __init__(
         self,

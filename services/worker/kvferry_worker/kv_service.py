@@ -30,7 +30,7 @@ class KvService:
         leases: Leases,
         tickets: Tickets,
         settings: WorkerSettings,
-        fetcher: Fetcher | None = None,
+        fetcher: Fetcher,
     ) -> None:
         self.bytes_sent = 0
         self._steps = steps
@@ -81,7 +81,6 @@ class KvService:
         request: kv_pb2.ProbeRequest,
         context: grpc.aio.ServicerContext[kv_pb2.ProbeRequest, kv_pb2.ProbeResponse],
     ) -> kv_pb2.ProbeResponse:
-        assert self._fetcher
         try:
             return await self._fetcher.probe(request.ticket)
         except (UnusableTicketError, TransportError) as error:
