@@ -25,6 +25,7 @@ TIGHTEST = Limits(
     prefills_per_step=1,
     prefix_reuse=False,
     reserved_blocks=1,
+    all_logits=False,
 )
 real_run, real_route = Engine.run, Transports.route
 
