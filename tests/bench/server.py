@@ -9,7 +9,10 @@ import grpc
 from aiohttp import web
 
 from kvferry.v1 import generation_pb2 as pb
-from kvferry.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
+from kvferry.v1.generation_pb2_grpc import (
+    GenerationServiceServicer,
+    add_GenerationServiceServicer_to_server,
+)
 
 MODEL = "scripted"
 CACHED_TOKENS = 3
@@ -39,7 +42,7 @@ async def steady(call):
         yield 1
 
 
-class ScriptedServer:
+class ScriptedServer(GenerationServiceServicer):
     """`script` yields the size of each chunk. Over HTTP it may yield the raw stream instead."""
 
     def __init__(self):

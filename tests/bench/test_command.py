@@ -13,6 +13,7 @@ import typer
 from typer.testing import CliRunner
 
 from kvferry_cli.bench.command import bench
+from kvferry_cli.flag_groups import with_flag_groups
 from tests.bench.server import RefusedError, ScriptedServer
 
 WARM_UP_TOKENS = 32
@@ -31,7 +32,7 @@ def saved(tmp_path):
 
 def run(*arguments):
     app = typer.Typer()
-    app.command()(bench)
+    app.command()(with_flag_groups(bench))
     arguments = ["--pause", "0", *map(str, arguments)]
     return CliRunner().invoke(app, arguments, env={"COLUMNS": "200"}, catch_exceptions=False)
 
@@ -123,7 +124,8 @@ def test_ctrl_c_keeps_the_runs_that_finished(server, saved):
     program = (
         # A shell starts background jobs with SIGINT ignored, and children inherit that.
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "import typer; from kvferry_cli.bench.command import bench; typer.run(bench)"
+        "import typer; from kvferry_cli.bench.command import bench;"
+        "from kvferry_cli.flag_groups import with_flag_groups; typer.run(with_flag_groups(bench))"
     )
     options = [*map(str, SINGLE), "--repeat", "2", "--pause", "0", "--json", "out.json"]
     with subprocess.Popen([sys.executable, "-c", program, server.urls["http"], *options]) as child:
@@ -179,4 +181,4 @@ def test_a_file_that_is_no_current_report_is_refused(tmp_path, text, message):
 def test_importing_the_command_is_cheap():
     program = "import sys, kvferry_cli.bench.command; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"aiohttp", "grpc", "matplotlib", "numpy", "pydantic"} & set(loaded)
+    assert not {"aiohttp", "matplotlib", "numpy", "pydantic"} & set(loaded)

@@ -11,6 +11,7 @@ from kvferry_cli.bench.driver import Driver
 from kvferry_cli.bench.prompts import Prompts, Segment
 from kvferry_cli.bench.records import Outcome
 from kvferry_cli.bench.workloads import Arrival, Streams, Workload
+from kvferry_cli.connection import ConnectionFlags
 from tests.bench.server import CACHED_TOKENS, MODEL, RefusedError, chunk, event
 
 PATIENCE_S = 30.0
@@ -46,7 +47,7 @@ async def stall(call):
 
 async def test_each_chunk_is_recorded_with_its_size(server, url):
     server.script = play(1, 2, 1)
-    [record] = await drive(url, api_key="key")
+    [record] = await drive(url, connection=ConnectionFlags(api_key="key"))
 
     assert record.outcome is Outcome.COMPLETED
     assert record.chunk_tokens == [1, 2, 1]

@@ -20,6 +20,7 @@ from kvferry_cli.bench.records import Run
 from kvferry_cli.bench.targets import parse_targets
 from kvferry_cli.bench.trace import read_trace
 from kvferry_cli.bench.workloads import Workload, WorkloadName, build_workload, shape_of
+from kvferry_cli.connection import ConnectionFlags
 
 if TYPE_CHECKING:
     from kvferry_cli.bench.comparison import Comparison
@@ -32,6 +33,7 @@ _EXIT_FAILURES, _EXIT_CANNOT_RUN, _EXIT_INTERRUPTED = 1, 2, 130
 
 
 def bench(
+    connection: ConnectionFlags,
     targets: options.Targets = None,
     workload: options.Workload = None,
     trace: options.Trace = None,
@@ -45,7 +47,6 @@ def bench(
     pause: options.Pause = 1.0,
     seed: options.Seed = None,
     model: options.Model = None,
-    api_key: options.ApiKey = None,
     text: options.Text = False,
     extra_body: options.ExtraBody = "{}",
     long_from: options.LongFrom = 512,
@@ -73,7 +74,7 @@ def bench(
     }
     overrides = {name: value for name, value in sizes.items() if value is not None}
     try:
-        _check_outputs(json_path, plot)
+        check_outputs(json_path, plot)
         if from_json:
             if targets or workload or trace or overrides:
                 raise BenchError("--from-json sends nothing, so it takes no target or load")
@@ -93,7 +94,7 @@ def bench(
             long_from_tokens=long_from,
             timeout_s=timeout,
             pause_s=pause,
-            client_settings=ClientSettings(model, api_key, _parse_extra_body(extra_body)),
+            client_settings=ClientSettings(model, _parse_extra_body(extra_body), connection),
         )
         settings |= {"text": text, "long_from": long_from, "timeout": timeout, "model": model}
         settings |= {"extra_body": comparison.client_settings.extra_body}
@@ -132,7 +133,7 @@ def _parse_extra_body(text: str) -> dict[str, Any]:
     return body
 
 
-def _check_outputs(json_path: Path | None, plot: Path | None) -> None:
+def check_outputs(json_path: Path | None, plot: Path | None) -> None:
     """A typo should show before a long benchmark, not after it."""
     if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise BenchError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}")
@@ -158,15 +159,19 @@ def _collect(comparison: "Comparison", stderr: Console) -> list[Run]:
     return runs
 
 
+def result_console() -> Console:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _FILE_COLUMNS
+    return console
+
+
 def _present(report: "Report", json_path: Path | None, plot: Path | None) -> int:
     """Returns the exit status."""
     from kvferry_cli.bench.report import write_report
     from kvferry_cli.bench.table import print_report
 
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = _FILE_COLUMNS
-    print_report(report, console)
+    print_report(report, result_console())
     try:
         if json_path:
             write_report(report, json_path)

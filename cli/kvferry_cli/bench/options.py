@@ -41,7 +41,7 @@ Targets = Annotated[
 ]
 
 Workload = Annotated[WorkloadName | None, _load("A named workload.", show_default="mixed")]
-Trace = Annotated[Path | None, _load("Replay a JSONL trace instead.")]
+Trace = Annotated[Path | None, _load("Replay a trace instead: JSON lines or CSV.")]
 PromptTokens = Annotated[int | None, _load("Prompt length; in mixed, of the long ones.", min=1)]
 OutputTokens = Annotated[int | None, _load("Answer length; in mixed, of the long ones.", min=1)]
 Streams = Annotated[int | None, _load("Streams that start together.", min=1)]
@@ -53,7 +53,6 @@ Pause = Annotated[float, _load("Seconds of rest before each run.", min=0, callba
 Seed = Annotated[int | None, _load("Fixes prompts and arrivals.", show_default="random")]
 
 Model = Annotated[str | None, _request("The model to ask for.", show_default="the server's first")]
-ApiKey = Annotated[str | None, _request("Sent to every target.", envvar="KVFERRY_API_KEY")]
 Text = Annotated[bool, _request("Send words, for a server that takes no token ids.", "--text")]
 ExtraBody = Annotated[str, _request("JSON to merge into HTTP requests; null removes a field.")]
 LongFrom = Annotated[int, _request("A prompt of this many tokens or more is long.", min=1)]

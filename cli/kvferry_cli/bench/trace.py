@@ -1,12 +1,14 @@
-"""Reads a JSONL trace in Mooncake's format."""
+"""Reads a trace: JSON lines in Mooncake's format, or a table."""
 
 import json
 import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from kvferry_cli.bench.errors import BenchError
 from kvferry_cli.bench.prompts import Segment
+from kvferry_cli.bench.trace_table import Entry, LineError, field_of, table_entries
 from kvferry_cli.bench.workloads import Arrival, Workload
 
 _BLOCK_TOKENS = 512
@@ -16,19 +18,21 @@ _MAX_TIMESTAMP_MS = 10**14
 
 def read_trace(path: Path) -> Workload:
     """The earliest request starts the run, so timestamps may count from any origin."""
-    arrivals = []
-    # Not splitlines(), which also breaks at characters that a JSON string may hold.
-    for number, line in enumerate(_read_text(path).split("\n"), start=1):
-        if line := line.lstrip("\ufeff").strip():  # Joined files have a mark on any line.
+    text, arrivals = _read_text(path), []
+    is_table = not re.match(r"\s*(\{|\[|$)", text)
+    try:
+        for number, entry in table_entries(text) if is_table else _json_entries(text):
             try:
-                arrivals.append(_parse(line, number))
+                arrivals.append(_arrival(entry, number))
             except ValueError as error:
-                raise BenchError(f"{path}, line {number}: {error}") from error
+                raise LineError(number, error) from error
+    except LineError as error:
+        raise BenchError(f"{path}, {error}") from error
     if not arrivals:
         raise BenchError(f"{path} holds no requests")
     arrivals.sort(key=lambda arrival: arrival.at_s)
     origin_s = arrivals[0].at_s
-    return Workload(arrivals=tuple(a._replace(at_s=a.at_s - origin_s) for a in arrivals))
+    return Workload(arrivals=tuple(a._replace(at_s=round(a.at_s - origin_s, 6)) for a in arrivals))
 
 
 def _read_text(path: Path) -> str:
@@ -38,10 +42,21 @@ def _read_text(path: Path) -> str:
         raise BenchError(f"cannot read {path}: {error.strerror}") from error
     # The fields that are read are ASCII, so a stray byte elsewhere does no harm.
     text = data.decode(json.detect_encoding(data), errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Joined files have a byte order mark on any line.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
 
 
-def _parse(line: str, number: int) -> Arrival:
+def _json_entries(text: str) -> Iterator[tuple[int, Entry]]:
+    # Not splitlines(), which also breaks at characters that a JSON string may hold.
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line := line.strip():
+            try:
+                yield number, _parse(line)
+            except ValueError as error:
+                raise LineError(number, error) from error
+
+
+def _parse(line: str) -> Entry:
     try:
         entry = json.loads(line, parse_float=_parse_float)
     except json.JSONDecodeError as error:
@@ -52,6 +67,10 @@ def _parse(line: str, number: int) -> Arrival:
         raise ValueError("nested too deeply") from error
     if not isinstance(entry, dict):
         raise ValueError("not a JSON object; write one object on each line")
+    return {field: value for name, value in entry.items() if (field := field_of(name))}
+
+
+def _arrival(entry: Entry, number: int) -> Arrival:
     at_s = _number(entry, "timestamp", 0, _MAX_TIMESTAMP_MS) / 1000
     prompt = _segments(entry.get("hash_ids"), _count(entry, "input_length"), number)
     return Arrival(at_s, prompt, _count(entry, "output_length"))
@@ -63,7 +82,7 @@ def _parse_float(text: str) -> float:
     return int(value) if value.is_integer() else value
 
 
-def _number(entry: dict[str, Any], name: str, least: int, most: int) -> float:
+def _number(entry: Entry, name: str, least: int, most: int) -> float:
     if name not in entry:
         raise ValueError(f"{name} is missing; a line needs timestamp, input_length, output_length")
     value = entry[name]
@@ -74,7 +93,7 @@ def _number(entry: dict[str, Any], name: str, least: int, most: int) -> float:
     return float(value)
 
 
-def _count(entry: dict[str, Any], name: str) -> int:
+def _count(entry: Entry, name: str) -> int:
     value = _number(entry, name, 1, _MAX_TOKENS)
     if value % 1:
         raise ValueError(f"{name} must be a whole number, not {value}")

@@ -6,17 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvferry_cli.bench.prompts import Prompt
+from kvferry_cli.connection import ConnectionFlags
 
 
 @dataclass(frozen=True)
 class ClientSettings:
     model: str | None = None
-    api_key: str | None = None
     extra_body: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+    connection: ConnectionFlags = field(default_factory=ConnectionFlags)
 
 
 class Usage(NamedTuple):

@@ -9,15 +9,13 @@ from kvferry.v1.generation_pb2_grpc import GenerationServiceStub
 from kvferry_cli.bench.clients.base import Client, ClientSettings, Usage
 from kvferry_cli.bench.errors import RequestFailedError
 from kvferry_cli.bench.prompts import Prompt
-from kvferry_common.dialer import Dialer
 
 
 class GrpcClient(Client):
     def __init__(self, url: str, settings: ClientSettings) -> None:
-        self._channel = Dialer().open(url.removeprefix("grpc://"))
+        self._channel = settings.connection.dialer().open(url.removeprefix("grpc://"))
         self._stub = GenerationServiceStub(self._channel)
         self._model = settings.model or ""
-        self._metadata = tuple(settings.headers.items())
 
     async def generate(
         self, prompt: Prompt, max_tokens: int, on_tokens: Callable[[int], None]
@@ -30,7 +28,7 @@ class GrpcClient(Client):
             request.token_ids.ids.extend(prompt)
 
         usage = None
-        call = self._stub.Generate(request, metadata=self._metadata)
+        call = self._stub.Generate(request)
         try:
             async for response in call:
                 if count := len(response.token_ids):

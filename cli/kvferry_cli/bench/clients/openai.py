@@ -1,14 +1,16 @@
 """Streams from an OpenAI-compatible `/v1/completions`."""
 
 import json
+import ssl
 from collections.abc import Callable
 from typing import Any
 
 import aiohttp
 
 from kvferry_cli.bench.clients.base import Client, ClientSettings, Usage
-from kvferry_cli.bench.errors import RequestFailedError
+from kvferry_cli.bench.errors import BenchError, RequestFailedError
 from kvferry_cli.bench.prompts import Prompt
+from kvferry_cli.connection import ConnectionFlags
 
 _MAX_ERROR_BYTES = 4096
 
@@ -19,13 +21,18 @@ class OpenAiClient(Client):
         self._root = root if root.endswith("/v1") else f"{root}/v1"
         self._model = settings.model
         self._extra_body = settings.extra_body
+        self._peer_name = settings.connection.ssl_peer_name if url.startswith("https:") else None
+        keys = settings.connection.keys().values
+        authorization = {"authorization": f"Bearer {keys[0]}"} if keys else {}
         self._session = aiohttp.ClientSession(
             # A limit would queue requests here. A reused connection may be one that the server is
             # just closing, and that failure would be the client's.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(
+                limit=0, force_close=True, ssl=_tls(settings.connection)
+            ),
             timeout=aiohttp.ClientTimeout(),
             # A compressor would hold tokens back.
-            headers={"accept-encoding": "identity", **settings.headers},
+            headers={"accept-encoding": "identity", **authorization},
         )
 
     async def generate(
@@ -34,9 +41,13 @@ class OpenAiClient(Client):
         try:
             self._model = self._model or await self._first_model()
             body = self._body(prompt, max_tokens)
-            async with self._session.post(f"{self._root}/completions", json=body) as response:
+            async with self._session.post(
+                f"{self._root}/completions", json=body, server_hostname=self._peer_name
+            ) as response:
                 await _check_status(response)
                 return await _read_events(response.content, on_tokens)
+        except aiohttp.ClientSSLError as error:
+            raise RequestFailedError(f"TLS failed: {error.__cause__}") from error
         except aiohttp.ClientConnectorError as error:
             raise RequestFailedError(f"cannot connect to {error.host}:{error.port}") from error
         except aiohttp.ClientError as error:
@@ -46,7 +57,9 @@ class OpenAiClient(Client):
         await self._session.close()
 
     async def _first_model(self) -> str:
-        async with self._session.get(f"{self._root}/models") as response:
+        async with self._session.get(
+            f"{self._root}/models", server_hostname=self._peer_name
+        ) as response:
             await _check_status(response)
             try:
                 return str(json.loads(await response.read())["data"][0]["id"])
@@ -66,6 +79,18 @@ class OpenAiClient(Client):
             **self._extra_body,
         }
         return {name: value for name, value in body.items() if value is not None}
+
+
+def _tls(connection: ConnectionFlags) -> ssl.SSLContext | bool:
+    if not (connection.ssl_ca_certs or connection.ssl_certfile):
+        return True
+    try:
+        context = ssl.create_default_context(cafile=connection.ssl_ca_certs)
+        if connection.ssl_certfile:
+            context.load_cert_chain(connection.ssl_certfile, connection.ssl_keyfile, password="")
+    except OSError as error:
+        raise BenchError(f"cannot load the TLS files: {error}") from error
+    return context
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:
