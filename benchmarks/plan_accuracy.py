@@ -1,0 +1,90 @@
+"""Compares what `kvferry plan` predicts with what `kvferry bench` measures, on the real model.
+
+    python -m benchmarks.plan_accuracy FOLDER
+
+It profiles two one-core workers, then runs three workloads on them split and colocated. That takes
+four minutes. If FOLDER already holds the results, it only compares them again.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from random import Random
+
+from kvferry_cli.bench.figures import LatencyTargets, measure
+from kvferry_cli.bench.report import read_report
+from kvferry_cli.bench.trace import read_trace
+from kvferry_cli.bench.workloads import WorkloadName, build_workload, shape_of
+from kvferry_cli.plan.lengths import draw, parse_lengths
+from kvferry_cli.plan.profile import read_profile
+from kvferry_cli.plan.simulation import Fleet, Simulation
+from tests.support.cluster import Cluster
+from tests.support.models import smollm2_folder
+
+FLEETS = {"split": Fleet(1, 1), "colocated": Fleet(0, 2)}
+FIGURES = {"ttft_p50_ms": "TTFT p50", "itl_p50_ms": "ITL p50", "output_tok_s": "tok/s"}
+REQUESTS = 3
+
+
+def write_trace(path):
+    """15 Poisson arrivals in 20 s, with log-normal lengths."""
+    rng = Random()
+    prompts = draw(parse_lengths("", "200/1000"), 15, rng)
+    outputs = draw(parse_lengths("", "64/256"), 15, rng)
+    lines = [
+        {"timestamp": rng.randrange(20_000), "input_length": prompt, "output_length": output}
+        for prompt, output in zip(prompts, outputs, strict=True)
+    ]
+    path.write_text("\n".join(map(json.dumps, lines)))
+
+
+def workloads(folder):
+    """For each: the flags for `kvferry bench`, and the same for the simulation."""
+    for name in (WorkloadName.MIXED, WorkloadName.CHAT):
+        shape = shape_of(name, {"requests": REQUESTS}, poisson=False)
+        flags = [f"--workload={name}", f"--requests={REQUESTS}"]
+        yield name, flags, build_workload(name, shape, False, Random())
+    yield "trace", [f"--trace={folder / 'trace.jsonl'}"], read_trace(folder / "trace.jsonl")
+
+
+def kvferry(*arguments):
+    command = [sys.executable, "-m", "kvferry_cli", *arguments]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+def run(folder):
+    write_trace(folder / "trace.jsonl")
+    with tempfile.TemporaryDirectory() as logs, Cluster(smollm2_folder(), Path(logs)) as cluster:
+        servers = {
+            name: cluster.serve(f"--prefill={fleet.prefill}", f"--decode={fleet.decode}")
+            for name, fleet in FLEETS.items()
+        }
+        targets = [f"{name}={server.url}" for name, server in servers.items()]
+        kvferry("profile", servers["split"].address, f"--output={folder / 'profile.json'}")
+        for name, flags, _ in workloads(folder):
+            # No prompt counts as long, so that the median is of all.
+            kvferry("bench", *targets, *flags, "--long-from=100000", f"--json={folder / name}.json")
+
+
+def compare(folder):
+    profile = read_profile(folder / "profile.json")
+    for name, _, workload in workloads(folder):
+        summary = read_report(folder / f"{name}.json").summary
+        for kind, fleet in FLEETS.items():
+            predicted = measure(Simulation(profile, fleet).run(workload), LatencyTargets())
+            cells = [
+                f"{label} {predicted[key]:6.1f} for {summary[kind][key]:6.1f} "
+                f"({predicted[key] / summary[kind][key] - 1:+4.0%})"
+                for key, label in FIGURES.items()
+            ]
+            print(f"{name:6} {kind:10}", *cells, sep="  ")
+
+
+if __name__ == "__main__":
+    results = Path(sys.argv[1]).resolve()
+    if not (results / "trace.json").exists():
+        results.mkdir(parents=True, exist_ok=True)
+        run(results)
+    compare(results)

@@ -1,0 +1,139 @@
+"""Tries fleets on a load, and judges them by the targets."""
+
+import gc
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from kvferry_cli.bench.figures import Figures, LatencyTargets, measure
+from kvferry_cli.bench.records import Record, Run
+from kvferry_cli.plan.estimates import Work, sizes_of, work_of
+from kvferry_cli.plan.loads import Load
+from kvferry_cli.plan.profile import Profile
+from kvferry_cli.plan.simulation import REFUSED, Fleet, Simulation
+
+TOKENS_PER_COORDINATOR_S = 3000
+"""About half of what one relays; see docs/scaling.md."""
+
+
+class Miss(StrEnum):
+    TOO_LONG = "are too long for a worker"
+    REFUSED = "are refused, with every queue full"
+    FIRST_TOKEN = "wait too long for the first token"
+    GAP = "have too long a gap between tokens"
+    PACE = "take too long for each token"
+
+
+@dataclass
+class Trial:
+    fleet: Fleet
+    simulated: Fleet
+    """The fleet itself, or a slice of it."""
+    run: Run
+    """The judged requests. Its duration is scaled, so that rates are the whole fleet's."""
+    targets: LatencyTargets
+    misses: Counter[Miss]
+    attainment: float
+    passed: bool
+    falls_behind: bool
+    complete: bool
+    """If not, it was stopped once it could no longer pass, and its figures mean little."""
+
+    @cached_property
+    def figures(self) -> Figures:
+        return measure(self.run, self.targets)
+
+    @property
+    def goodput(self) -> float:
+        """Requests a second that meet the targets."""
+        return self.attainment * len(self.run.requests) / self.run.duration_s
+
+
+@dataclass
+class Trials:
+    profile: Profile
+    load: Load
+    targets: LatencyTargets
+    attainment: float
+    on_trial: Callable[[Trial], None] = lambda _: None
+    _done: dict[Fleet, Trial] = field(default_factory=dict)
+
+    @cached_property
+    def coordinators(self) -> int:
+        """At least two, so that one can restart."""
+        tokens = sum(each.output_tokens for each in self.load.workload.arrivals)
+        return max(2, math.ceil(tokens / max(self.load.span_s, 1) / TOKENS_PER_COORDINATOR_S))
+
+    @cached_property
+    def work(self) -> Work:
+        """For each second of the load, and so the workers that it would keep busy."""
+        work = work_of(sizes_of(self.load.workload, self.profile), self.profile, self.targets)
+        return Work(*(seconds / max(self.load.span_s, 1) for seconds in work))
+
+    def fewest(self, busy_workers: float) -> int:
+        """A fleet that falls behind a steady load can look well for as long as it is simulated."""
+        steady = self.load.until_s is not None and self.load.offset_s is None
+        return max(1, math.ceil(busy_workers)) if steady else 1
+
+    def passes(self, prefill: int, decode: int) -> bool:
+        return self.of(prefill, decode, complete=False).passed
+
+    def of(self, prefill: int, decode: int, *, complete: bool = True) -> Trial:
+        fleet = Fleet(prefill, decode, self.coordinators)
+        if fleet not in self._done or complete > self._done[fleet].complete:
+            # The collector would walk the earlier trials again and again.
+            gc.disable()
+            try:
+                self._done[fleet] = self._try(fleet, complete)
+            finally:
+                gc.enable()
+            self.on_trial(self._done[fleet])
+        return self._done[fleet]
+
+    def _try(self, fleet: Fleet, complete: bool) -> Trial:
+        load = self.load
+        simulated, share = load.slice_of(fleet)
+        workload = load.thinned(share)
+        expected = sum(load.is_judged(each.at_s) for each in workload.arrivals)
+        spare = (1 - self.attainment) * expected + 1e-9
+
+        def is_hopeless(record: Record) -> bool:
+            nonlocal spare
+            spare -= load.is_judged(record.sent_s) and not self.targets.are_met_by(record)
+            return spare < 0
+
+        stops_early = not complete and not workload.streams.count
+        simulation = Simulation(self.profile, simulated)
+        run = simulation.run(workload, load.until_s, is_hopeless if stops_early else None)
+        judged = [each for each in run.requests if load.is_judged(each.sent_s)]
+        if spare < 0:  # Those that had only just been sent have missed nothing.
+            judged = [each for each in judged if each.chunk_times_s or each.error]
+        misses = Counter(miss for each in judged if (miss := self._miss(each)))
+        met = 1 - misses.total() / max(1, len(judged))
+        duration_s = load.until_s - 2 * load.margin_s if load.until_s else run.duration_s
+        run = Run(str(fleet), 0, max(duration_s, 1e-9) * share, 0.0, judged)
+        prefill, decode, colocated = map(self.fewest, self.work)
+        behind = fleet.decode < colocated
+        if fleet.prefill:
+            behind = fleet.prefill < prefill or fleet.decode < decode
+        passed = spare >= 0 and met >= self.attainment - 1e-9 and not behind
+        return Trial(fleet, simulated, run, self.targets, misses, met, passed, behind, spare >= 0)
+
+    def _miss(self, record: Record) -> Miss | None:
+        if record.error:
+            return Miss.REFUSED if record.error == REFUSED else Miss.TOO_LONG
+        if self.targets.are_met_by(record) or _was_cut_in_time(record, self.targets):
+            return None
+        if not LatencyTargets(ttft_ms=self.targets.ttft_ms).are_met_by(record):
+            return Miss.FIRST_TOKEN
+        return (
+            Miss.PACE if LatencyTargets(itl_ms=self.targets.itl_ms).are_met_by(record) else Miss.GAP
+        )
+
+
+def _was_cut_in_time(record: Record, targets: LatencyTargets) -> bool:
+    """A restarting stream may be sent just before the run ends."""
+    return not record.chunk_times_s and 1000 * record.open_wait_s < (targets.ttft_ms or math.inf)
