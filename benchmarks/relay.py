@@ -62,7 +62,7 @@ class ScriptedWorker:
             await context.write(decode_pb2.DecodeResponse(tokens={"tokens": [token]}))
 
 
-class BareRelay:
+class BareRelay(generation_pb2_grpc.GenerationServiceServicer):
     def __init__(self):
         self._worker = decode_pb2_grpc.DecodeServiceStub(grpc.aio.insecure_channel(WORKER))
 

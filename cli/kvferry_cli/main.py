@@ -15,6 +15,7 @@ from kvferry_cli.chat import chat
 from kvferry_cli.doctor.command import doctor
 from kvferry_cli.flag_groups import with_flag_groups
 from kvferry_cli.generate import generate
+from kvferry_cli.plan.command import plan, profile
 from kvferry_cli.prepare import prepare
 
 app = typer.Typer(
@@ -26,6 +27,7 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [
     *(servers.serve, servers.coordinator, servers.prefill, servers.decode),
     *(chat, generate, batch, admin.status, admin.drain, admin.role, bench, prepare, doctor),
+    *(profile, plan),
 ]
 for command in _COMMANDS:
     app.command(context_settings={"auto_envvar_prefix": "KVFERRY"})(with_flag_groups(command))
