@@ -10,7 +10,6 @@ from kvferry_common.errors import RequestError, UnavailableError
 from kvferry_common.fleet import State
 from kvferry_common.tokens import SequenceRequest, TokenBatch
 from kvferry_coordinator.fleet import Fleet
-from kvferry_coordinator.member import Member
 from kvferry_coordinator.relay import Relay
 from kvferry_coordinator.settings import CoordinatorSettings
 from kvferry_coordinator.token_log import TokenLog
@@ -34,17 +33,17 @@ class Coordinator:
 
     @property
     def ready(self) -> bool:
-        if len(self._ready_or_suspect()) < self.awaited_workers:
-            return False
-        self.awaited_workers = 1
-        return True
+        """A suspect worker counts, or one refused call would make /health flap."""
+        if self.awaited_workers > 1 and self._count_ready_or_suspect() >= self.awaited_workers:
+            self.awaited_workers = 1
+        return self.awaited_workers == 1 and bool(self.fleet.roster.ready_kinds)
 
     @property
     def max_sequence_tokens(self) -> int:
         """The least of the workers' limits, so that a sequence can fail over to any of them."""
         if not self.ready:
             raise UnavailableError("no worker is ready")
-        return min(each.description.max_sequence_tokens for each in self._ready_or_suspect())
+        return min(each.description.max_sequence_tokens for each in self.fleet.roster.ready_kinds)
 
     def status(self) -> admin_pb2.StatusResponse:
         return self.fleet.status()
@@ -80,6 +79,5 @@ class Coordinator:
         finally:
             self.recorder.end(recording, outcome)
 
-    def _ready_or_suspect(self) -> list[Member]:
-        """A worker is suspect only until its next report, which must not make /health flap."""
-        return [each for each in self.fleet.members if each.status.state == State.READY]
+    def _count_ready_or_suspect(self) -> int:
+        return sum(each.status.state == State.READY for each in self.fleet.members)
