@@ -191,6 +191,16 @@ def test_a_thousand_workers_fit_and_trouble_comes_first(page, fleet):
     expect(page.locator(".card")).to_have_count(1)
 
 
+def test_a_second_turn_shows_its_fetch_from_a_cache(page, fleet):
+    first = new_request(50, 200)
+    answer = [token for token, _ in first.answer(fleet)]
+    new_request(5, 5, prefix=[*first.prompt, *answer]).answer(fleet)
+    request = fleet.latest()
+    assert stages(request) == ["queue", "fetch", "queue", "prefill", "fetch", "decode"]
+    assert request["cached_tokens"] == 240
+    expect(page.locator("#ribbons .cache")).to_have_count(1)
+
+
 def test_kv_that_does_not_arrive_is_shown(page, fleet):
     fleet.inject(transfer="drop")
     new_request(50, 5).answer(fleet)
@@ -228,6 +238,20 @@ def test_a_move_and_a_failover_are_shown(page, fleet, ending, then):
     expect(page.locator(".card", has_text=first.address)).to_contain_text("down")
     if ending == signal.SIGTERM:
         expect(page.locator("#ribbons .migration")).to_have_count(1)
+
+
+def test_a_lone_worker_and_a_client_that_leaves(page, fleet):
+    fleet.prefill.kill()
+    fleet.inject(step_s=0.2)
+    expect(page.locator("#prefill .card")).to_contain_text("down")
+    page.get_by_role("button", name="Pause").click()
+    expect(page.locator("#link")).to_contain_text("Paused at")
+    Stream(fleet, new_request(50, 300), cancel_after=2).result()
+    request = fleet.latest()
+    assert stages(request) == ["queue", "prefill", "decode"]
+    expect(row_of(page, request)).to_have_count(0)
+    page.get_by_role("button", name="Resume").click()
+    expect(row_of(page, request)).to_contain_text("closed")
 
 
 def test_it_says_when_the_coordinator_freezes_or_goes(page, fleet):

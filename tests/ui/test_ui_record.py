@@ -10,10 +10,17 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry_coordinator.ui import recorder as recorder_module
-from kvferry_coordinator.ui.history import HISTORY_S, INTERVAL_S, History, Purpose, Transfer
+from kvferry_coordinator.ui.history import (
+    HISTORY_S,
+    INTERVAL_S,
+    OUTLINE_PAIRS,
+    TRANSFERS_S,
+    History,
+    Purpose,
+    Transfer,
+)
 from kvferry_coordinator.ui.recorder import NOTABLE, RECENT, Recorder
 from kvferry_coordinator.ui.recording import Recording
-from kvferry_coordinator.ui.state import SHOWN_FLOWS, busiest_flows
 from kvferry_coordinator.ui.timeline import MAX_PHASES, Stage, Timeline
 
 
@@ -100,10 +107,14 @@ def test_endless_rerouting_takes_bounded_room():
     assert timeline.phases[-1].worker == "last"
 
 
-def test_the_flows_of_a_large_fleet_are_cut_but_add_up():
-    transfers = Counter({Transfer("p", str(n), Purpose.HANDOFF, False): 2 + n for n in range(2000)})
-    transfers[Transfer("p", "1", Purpose.HANDOFF, True)] = 1
-    flows = busiest_flows(transfers, "0")
-    assert len(flows) == SHOWN_FLOWS + 1
-    assert [each["reader"] for each in flows[:3]] == ["0", "1", "1999"]
-    assert sum(each["count"] for each in flows) == transfers.total()
+def test_the_transfers_of_a_large_fleet_are_cut_but_add_up():
+    history, failed = History(), Transfer("p", "1", Purpose.HANDOFF, True)
+    counts = Counter({Transfer("p", str(n), Purpose.HANDOFF, False): 2 + n for n in range(2000)})
+    history.current.transfers = counts + Counter([failed])
+    now = time.monotonic() + 1
+    history.close_interval(now)
+    outline = history.transfers(now, "")
+    assert (len(outline), outline.total()) == (OUTLINE_PAIRS + 1, counts.total() + 1)
+    assert (outline[failed], outline[Transfer("p", "1999", Purpose.HANDOFF, False)]) == (1, 2001)
+    assert history.transfers(now, "1") == {failed: 1, failed._replace(failed=False): 3}
+    assert not history.transfers(now + TRANSFERS_S + 1, "")

@@ -9,6 +9,8 @@ from typing import NamedTuple
 INTERVAL_S = 2.0
 HISTORY_S = 300.0
 TRANSFERS_S = 30.0
+OUTLINE_PAIRS = 64
+"""In each interval. A large fleet has too many pairs to go through for every viewer."""
 
 
 class Purpose(StrEnum):
@@ -51,7 +53,7 @@ class History:
     def __init__(self) -> None:
         self.current = Interval()
         self._points: deque[Point] = deque(maxlen=round(HISTORY_S / INTERVAL_S))
-        self._transfers: deque[tuple[float, Counter[Transfer]]] = deque(
+        self._transfers: deque[tuple[float, Counter[Transfer], Counter[Transfer]]] = deque(
             maxlen=round(TRANSFERS_S / INTERVAL_S)
         )
 
@@ -59,17 +61,28 @@ class History:
         interval = self.current
         spreads = _spread(interval.first_token_s), _spread(interval.token_gap_s)
         self._points.append(Point(now, *spreads, interval.tokens / (now - interval.started)))
-        self._transfers.append((now, interval.transfers))
+        self._transfers.append((now, interval.transfers, _outline(interval.transfers)))
 
     def points(self, now: float) -> list[Point]:
         return [point for point in self._points if now - point.ended < HISTORY_S]
 
-    def transfers(self, now: float) -> Counter[Transfer]:
+    def transfers(self, now: float, worker: str) -> Counter[Transfer]:
+        """All of one worker's, or with no address the fleet's in outline."""
         total: Counter[Transfer] = Counter()
-        for ended, counts in self._transfers:
+        for ended, counts, outline in self._transfers:
             if now - ended < TRANSFERS_S:
-                total.update(counts)
+                own = (each for each in counts if worker == each.source or worker == each.reader)
+                total.update({each: counts[each] for each in own} if worker else outline)
         return total
+
+
+def _outline(counts: Counter[Transfer]) -> Counter[Transfer]:
+    """The failed and the busiest pairs. The rest are summed under empty addresses."""
+    ranked = sorted(counts.items(), key=lambda item: (item[0].failed, item[1]), reverse=True)
+    outline = Counter(dict(ranked[:OUTLINE_PAIRS]))
+    for each, count in ranked[OUTLINE_PAIRS:]:
+        outline[Transfer("", "", each.purpose, each.failed)] += count
+    return outline
 
 
 def _spread(samples: list[float]) -> Spread | None:

@@ -6,17 +6,15 @@ Times are ages in seconds, so the browser's clock need not agree with the coordi
 import heapq
 import itertools
 import time
-from collections import Counter
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
 from kvferry_coordinator.coordinator import Coordinator
-from kvferry_coordinator.ui.history import HISTORY_S, INTERVAL_S, TRANSFERS_S, Transfer
+from kvferry_coordinator.ui.history import HISTORY_S, INTERVAL_S, TRANSFERS_S
 from kvferry_coordinator.ui.timeline import Timeline
 
 SHOWN_REQUESTS = 50
-SHOWN_FLOWS = 500
 
 _WORKER_FIELDS = (
     *("address", "role", "state", "running", "waiting", "pending_prefill_tokens"),
@@ -38,7 +36,7 @@ class Query(NamedTuple):
     selected: str
     """The id of a request to describe, whatever the view."""
     worker: str
-    """The address of a worker whose flows come first."""
+    """The address of a worker whose transfers alone are wanted."""
 
 
 def page_state(coordinator: Coordinator, query: Query) -> dict[str, object]:
@@ -46,11 +44,12 @@ def page_state(coordinator: Coordinator, query: Query) -> dict[str, object]:
     timelines = coordinator.recorder.timelines()
     chosen = next((each for each in timelines if each.request_id == query.selected), None)
     found = (each for each in timelines if not query.find or _matches(each, query.find))
+    transfers = history.transfers(now, query.worker)
     return {
         "clock_s": now,
         "windows": {"interval_s": INTERVAL_S, "history_s": HISTORY_S, "flows_s": TRANSFERS_S},
         "workers": _workers(coordinator),
-        "flows": busiest_flows(history.transfers(now), query.worker),
+        "flows": [{**each._asdict(), "count": count} for each, count in transfers.items()],
         "history": [
             {
                 "age_s": round(now - point.ended, 3),
@@ -63,21 +62,6 @@ def page_state(coordinator: Coordinator, query: Query) -> dict[str, object]:
         "requests": [_request(each, now) for each in _in_view(found, query.view, now)],
         "selected": chosen and _request(chosen, now),
     }
-
-
-def busiest_flows(transfers: Counter[Transfer], worker: str) -> list[dict[str, object]]:
-    """The other pairs are summed under empty addresses, so that the totals stay true."""
-
-    def rank(each: Transfer) -> tuple[bool, bool, int]:
-        return worker in (each.source, each.reader), each.failed, transfers[each]
-
-    flows = Counter(
-        {each: transfers[each] for each in heapq.nlargest(SHOWN_FLOWS, transfers, rank)}
-    )
-    for each, count in transfers.items():
-        if each not in flows:
-            flows[Transfer("", "", each.purpose, each.failed)] += count
-    return [{**each._asdict(), "count": count} for each, count in flows.items()]
 
 
 def _workers(coordinator: Coordinator) -> list[dict[str, object]]:

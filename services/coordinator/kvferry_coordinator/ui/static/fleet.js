@@ -26,6 +26,8 @@ function load(worker) {
 export function drawFleet(state) {
   addRates(state);
   latest = state;
+  const isGone = query.worker && !state.workers.some(({ address }) => address === query.worker);
+  if (isGone) changeQuery({ worker: "" });
   draw();
 }
 
@@ -39,7 +41,7 @@ function draw() {
     const all = latest.workers.filter((each) => (each.role === "prefill") === (role === "prefill"));
     drawColumn(role, all.length, all.filter(matches), anchors);
   }
-  drawFlows(latest, anchors, anchors.has(query.worker) ? query.worker : null);
+  drawFlows(latest, anchors, query.worker);
   setText(byId("fleet-summary"), summary(latest.workers));
 }
 
