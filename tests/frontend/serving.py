@@ -52,14 +52,16 @@ def source() -> ScriptedSource:
 
 
 @pytest.fixture
-async def server(source: ScriptedSource) -> AsyncIterator[Server]:
+async def server(request, source: ScriptedSource) -> AsyncIterator[Server]:
+    """It serves the test's `model` fixture, if there is one."""
+    model = request.getfixturevalue("model") if "model" in request.fixturenames else smollm()
     admin = GrpcService(
         "kvferry.v1.AdminService",
         admin_pb2_grpc.add_AdminServiceServicer_to_server,
         _Admin(source.status),
     )
     server = Server("127.0.0.1", 0, 0)
-    await server.start(smollm(), source, [admin])
+    await server.start(model, source, [admin])
     yield server
     await server.stop(0)
     assert source.open == 0

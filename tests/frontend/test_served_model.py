@@ -14,8 +14,9 @@ from tokenizers import Tokenizer, processors
 from kvferry_common.errors import InvalidRequestError, StartupError
 from kvferry_common.model_files import ModelFiles
 from kvferry_frontend.prompts import Limit, encode_prompt
-from kvferry_frontend.request import Chat, Message
+from kvferry_frontend.request import Chat, Message, Tool
 from kvferry_frontend.served_model import ServedModel
+from kvferry_frontend.text.template_source import read_template_source
 from tests.frontend.serving import CONTEXT, ids_of, smollm, smollm_files
 
 HI = Chat([Message("user", "Hi")])
@@ -105,6 +106,33 @@ async def test_chats_that_the_template_cannot_render(folder, template, words):
         await encode(load(folder), HI)
 
 
+def test_sampling_defaults_come_from_the_generation_config(folder):
+    config = {"temperature": 0.6, "top_p": None, "max_new_tokens": 9, "do_sample": True}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    assert load(folder).defaults == ({"temperature": 0.6}, 9)
+
+
+def test_a_template_from_the_flag_replaces_the_models(tmp_path):
+    def source(flag):
+        return read_template_source(smollm_files(), flag).default
+
+    path = tmp_path / "windows.jinja"
+    path.write_bytes(b"\xef\xbb\xbf{{ messages }}\r\n!")
+    assert source(str(path)) == source("{{ messages }}\n!") == "{{ messages }}\n!"
+    with pytest.raises(StartupError, match=r"missing\.jinja: No such file"):
+        source(str(tmp_path / "missing.jinja"))
+    with pytest.raises(StartupError, match="uses `messages`"):
+        source("{{ prompt }}")
+
+
+def test_a_template_for_tools_is_used_only_with_them(folder):
+    named = {"default": "plain", "tool_use": "<tool_call>{{ tools[0].function.name }}"}
+    entries = [{"name": name, "template": text} for name, text in named.items()]
+    edit(folder / "tokenizer_config.json", chat_template=entries)
+    render = load(folder).chat_template.render
+    assert (render(HI), render(Chat(HI.messages, [Tool("f")]))) == ("plain", "<tool_call>f")
+
+
 def test_end_tokens_come_from_every_file_that_names_one(folder):
     edit(folder / "config.json", eos_token_id=5)
     edit(folder / "tokenizer_config.json", eos_token={"content": "<|endoftext|>"})
@@ -118,6 +146,8 @@ def test_end_tokens_come_from_every_file_that_names_one(folder):
     [
         ("tokenizer.json", "{}", "cannot read .*tokenizer.json"),
         ("chat_template.jinja", "\n{% if %}", "chat template is broken at line 2"),
+        ("generation_config.json", '{"top_p": 2}', "generation_config.json, top_p must be"),
+        ("generation_config.json", '{"top_k": "5"}', "top_k cannot be '5'"),
         ("config.json", '{"max_position_embeddings": 8}', "vocab_size"),
     ],
 )

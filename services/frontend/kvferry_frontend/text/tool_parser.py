@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Collection, Generator
 from typing import NamedTuple, TypeVar
 
+from pydantic_core import from_json
+
 from kvferry_frontend.text.stop_strings import partial_match_start
 from kvferry_frontend.text.tool_format import ToolFormat
 
@@ -101,14 +103,14 @@ class ToolParser:
     def _begin_whole(self, text: str) -> bool:
         """A call whose arguments come first, as a string or not at all cannot be streamed."""
         try:
-            call = json.loads(text)
-        except (RecursionError, ValueError):
+            call = from_json(text)
+        except ValueError:
             return False
         arguments = call.get("arguments", call.get("parameters")) or {}
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
         name = call.get("name")
-        return isinstance(name, str) and name.isprintable() and self._begin(name, arguments)
+        return isinstance(name, str) and bool(name) and self._begin(name, arguments)
 
     def _stream_arguments(self, nesting: "_Nesting") -> _Reader[None]:
         while nesting.depth > 1:

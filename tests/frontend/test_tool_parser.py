@@ -1,0 +1,96 @@
+"""Reasoning and calls of tools, read from text that may be cut anywhere."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvferry_frontend.text.reasoning import ReasoningSplitter, Thinking
+from kvferry_frontend.text.tool_format import HERMES, LLAMA3
+from kvferry_frontend.text.tool_parser import ToolParser
+
+CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "}\\"</tool_call>"}}\n</tool_call>'
+F = ("f", '{"a": "}\\"</tool_call>"}')
+EMPTY = ("f", "{}")
+PERSON = json.dumps({"name": "Ada", "notes": "x" * 300})
+
+
+def parse(tool_format, pieces):
+    parser, content, calls = ToolParser(tool_format, {"f"}), "", []
+    for index, piece in enumerate(pieces, 1):
+        text, deltas = parser.push(piece, last=index == len(pieces))
+        content += text
+        for position, arguments, id_, name in deltas:
+            assert bool(id_) == (position == len(calls))
+            calls += [(name, "")] if id_ else []
+            calls[position] = (calls[position][0], calls[position][1] + arguments)
+    return content, calls
+
+
+def split(state, pieces):
+    splitter = ReasoningSplitter(state)
+    parts = [splitter.push(each, last=at == len(pieces)) for at, each in enumerate(pieces, 1)]
+    return tuple(map("".join, zip(*parts, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "text", "content", "calls"),
+    [
+        (HERMES, "a < b <tool \n", None, []),
+        (HERMES, f"Let me see.\n\n{CALL}\n{CALL}\nDone.", "Let me see.Done.", [F, F]),
+        (HERMES, '<tool_call>{"arguments": {"é": 1}, "name": "g"}', "", [("g", '{"é": 1}')]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{}"}</tool_call>', "", [EMPTY]),
+        (HERMES, '<tool_call>{"name": "f"}</tool_ca', "", [EMPTY]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {}\n</tool_call>' + CALL, "", [EMPTY, F]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {}}}\n' + CALL, "", [EMPTY, F]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": [1', "", [("f", '{"a": [1')]),
+        (HERMES, "Use <tool_call> tags, as in <tool_call>{broken}</tool_call>", None, []),
+        (HERMES, '<tool_call>\n{"name": "f', None, []),
+        (LLAMA3, '\n{"name": "f", "parameters": {}}; {"name": "f"}', "", [EMPTY, EMPTY]),
+        (LLAMA3, '{"type": "function", "name": "f", "parameters": {}}', "", [EMPTY]),
+        (LLAMA3, '{"name": "Ada", "parameters": {}}', None, []),
+        (LLAMA3, ' As in {"name": "f", "parameters": {}}', None, []),
+        (LLAMA3, PERSON, None, []),
+    ],
+)
+def test_what_models_write(tool_format, text, content, calls):
+    expected = (text if content is None else content, calls)
+    assert parse(tool_format, [text]) == parse(tool_format, list(text)) == expected
+
+
+def test_nothing_waits_for_the_end():
+    content, [call] = ToolParser(HERMES, {"f"}).push("Hi " + CALL[:47], last=False)
+    assert (content, call.name, call.arguments) == ("Hi", "f", '{"a": "}')
+    assert ToolParser(LLAMA3, {"f"}).push(PERSON[:-2], last=False) == (PERSON[:-2], [])
+    assert ReasoningSplitter(Thinking.POSSIBLE).push("<think>a</th", last=False) == ("a", "")
+
+
+@pytest.mark.parametrize(
+    ("state", "text", "expected"),
+    [
+        (Thinking.POSSIBLE, "\n<think>a <</think>\n\n b\n</think>", ("a <", " b\n</think>")),
+        (Thinking.POSSIBLE, "\nNo <think>", ("", "\nNo <think>")),
+        (Thinking.POSSIBLE, "<thi", ("", "<thi")),
+        (Thinking.BEGUN, "a</think>b", ("a", "b")),
+        (Thinking.BEGUN, "a</thi", ("a</thi", "")),
+    ],
+)
+def test_thoughts(state, text, expected):
+    assert split(state, [text]) == split(state, list(text)) == expected
+
+
+FRAGMENTS = [CALL, "<tool_call>", "</tool_call>", '{"name": "f"', ', "arguments": {', "<think>"]
+FRAGMENTS += ["</think>", *'{}"\\<>; \n🦩語']
+
+
+@given(st.lists(st.sampled_from(FRAGMENTS)).map("".join), st.integers(1, 9))
+@settings(deadline=None)
+def test_the_cuts_never_matter(text, size):
+    pieces = [text[start : start + size] for start in range(0, len(text) + 1, size)]
+    for state in Thinking:
+        assert split(state, pieces) == split(state, [text])
+    for tool_format in (HERMES, LLAMA3):
+        content, calls = parse(tool_format, pieces)
+        assert (content, calls) == parse(tool_format, [text])
+        assert calls or content == text
