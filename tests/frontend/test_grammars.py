@@ -75,6 +75,14 @@ async def test_llama_calls(dialect):  # noqa: F811
     await check({"tools": LOOSE, **JSON_OBJECT}, [f, '{"name": "Ada"}'], ["Hi"])
 
 
+async def test_a_model_whose_template_has_no_tools_makes_one_call():
+    call, fields = (
+        smollm().tool_format.write("fg", "{}"),
+        {"tools": LOOSE, "tool_choice": "required"},
+    )
+    await assert_language(smollm_files(), smollm(), fields, [call], [f"{call}\n{call}"])
+
+
 async def test_a_clients_text_is_never_read_as_grammar():
     check = functools.partial(assert_language, smollm_files(), smollm())
     odd = ['a"\\', "b\n | /.*/", "\x7f\0", "🦩"]

@@ -92,10 +92,10 @@ class _Writer:
         choice = self._request.tool_choice
         tools = [each for each in self._request.callable_tools if choice.name in ("", each.name)]
         call = self._rule(self._call_object(tools, tool_format.arguments_key))
-        if not tool_format.opening:  # Llama's templates take only one call in a turn.
+        if not tool_format.opening:
             return f"{self._marker(tool_format.announcement)}? {call}"
         rest = rf'"\n" {call} "\n" {self._marker(tool_format.closing)}'
-        if choice.name or not choice.parallel:
+        if choice.name or not (choice.parallel and tool_format.parallel):
             return rest
         return rf'{rest} ("\n" {self._marker(tool_format.opening)} {rest})*'
 

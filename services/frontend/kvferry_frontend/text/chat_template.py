@@ -36,8 +36,11 @@ class ChatTemplate:
         if source.with_tools != source.default:
             self._with_tools = _compile(source.with_tools, source.origin, special_tokens)
         known_format = TOOL_FORMATS[parser] if parser else format_of_template(source.with_tools)
-        self.tool_format = known_format or HERMES
         self._renders_tools = bool(known_format and re.search(r"\btools\b", source.with_tools))
+        self.tool_format = known_format or HERMES
+        if not self._renders_tools:
+            # A model that was not trained on the form repeats its call until it runs out of tokens.
+            self.tool_format = self.tool_format._replace(parallel=False)
 
     def render(self, chat: Chat) -> str:
         """The conversation, up to where the answer begins."""

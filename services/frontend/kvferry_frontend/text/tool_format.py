@@ -15,13 +15,15 @@ class ToolFormat(NamedTuple):
     closing: str = ""
     announcement: str = ""
     """A special token that may come before a call."""
+    parallel: bool = False
+    """Whether a grammar lets one call follow another. Llama's templates take only one."""
 
     def write(self, name: str, arguments: str) -> str:
         call = f'{{"name": {json.dumps(name)}, "{self.arguments_key}": {arguments}}}'
         return f"{self.opening}\n{call}\n{self.closing}" if self.opening else call
 
 
-HERMES = ToolFormat("arguments", "<tool_call>", "</tool_call>")
+HERMES = ToolFormat("arguments", "<tool_call>", "</tool_call>", parallel=True)
 LLAMA3 = ToolFormat("parameters", announcement="<|python_tag|>")
 
 TOOL_FORMATS = {ToolCallParser.HERMES: HERMES, ToolCallParser.LLAMA3_JSON: LLAMA3}
