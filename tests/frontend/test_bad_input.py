@@ -54,7 +54,8 @@ BAD_VALUES = [
     (COMPLETIONS, "guided_choice", [], "no choices"),
     (COMPLETIONS, "guided_choice", ["x" * 1000] * 1100, "at most 1048576 characters"),
     (COMPLETIONS, "guided_json", "{", "invalid JSON"),
-    (COMPLETIONS, "guided_json", "[" * 201 + "]" * 201 + "x", "JSON"),
+    (COMPLETIONS, "guided_json", "[" * 202 + "]" * 202, "recursion limit"),
+    (COMPLETIONS, "guided_json", '{"items":' * 127 + "{}" + "}" * 127, "recursion limit"),
     (COMPLETIONS, "guided_json", {"uniqueItems": True}, "uniqueItems"),
     (COMPLETIONS, "guided_json", {"$ref": "#/$defs/missing"}, "missing"),
     (COMPLETIONS, "guided_json", {"anyOf": [{}] * 10_000}, "at most 10000 objects"),
@@ -112,6 +113,12 @@ async def test_bodies_that_are_not_a_json_object(http):
         response = await http.post(COMPLETIONS, content=content)
         assert response.status_code == 400
         assert "JSON" in response.json()["error"]["message"]
+
+
+async def test_json_as_deep_as_is_documented(http):
+    schema = '{"items":' * 126 + "{}" + "}" * 126
+    content = f'{{"prompt": "x", "guided_json": {schema}, "other": {"[" * 199}{"]" * 199}}}'
+    assert (await http.post(COMPLETIONS, content=content)).status_code == 200
 
 
 async def test_a_body_over_the_limit(http):
