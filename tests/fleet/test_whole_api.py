@@ -191,6 +191,39 @@ def test_choices_hold_one_copy_of_the_prompt(split, workers):
     until(lambda: not decode["running"])
 
 
+def test_streams_equal_the_whole_across_the_seam(api, solo):
+    """The two requests at a time share an id, which nothing may be keyed on."""
+    prompts = [new_request(40, 0).prompt for _ in range(2)]
+    options = {"seed": 3, "max_tokens": 30, "n": 4}
+    asking = {"model": "", "prompt": prompts, "extra_headers": {"X-Request-Id": "same"}, **options}
+
+    def streamed(_):
+        texts = [""] * 8
+        for chunk in api.completions.create(**asking, stream=True):
+            texts[chunk.choices[0].index] += chunk.choices[0].text
+        return texts
+
+    colocated = [each.text for each in solo.client.generate(prompts, **options).choices]
+    assert [each.text for each in api.completions.create(**asking).choices] == colocated
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(streamed, range(2))) == [colocated] * 2
+
+
+def test_a_stop_string_across_the_seam_is_never_shown(split):
+    def pieces(stop):
+        chunks = split.client.stream("x", choice=["abc"], stop=stop, max_tokens=2)
+        return "".join(chunk.text for chunk in chunks)
+
+    assert (pieces("ab"), pieces("abc")) == ("", "ab")
+
+
+def test_a_back_end_without_logits_for_prompts_refuses_to_score(cluster):
+    client = cluster.worker("decode", tightest_limits=True).client
+    with pytest.raises(kvferry.InvalidRequestError, match="echo"):
+        client.generate("abc", echo=True, logprobs=0, max_tokens=1)
+    assert client.generate("abc", echo=True, max_tokens=0).text == "abc"
+
+
 def test_a_thought_is_free_of_the_grammar(workers):
     client = workers[1].client
     opened = [*HELLO, {"role": "assistant", "content": "<think>"}]
