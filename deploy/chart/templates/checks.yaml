@@ -1,0 +1,29 @@
+{{- /* Mistakes that span several values, for which the schema's messages would be obscure. */}}
+{{- $coordinator := include "kvferry.settings" (dict "root" . "role" "coordinator") | fromYaml }}
+{{- if and (ne $coordinator.service.type "ClusterIP") (not (and .Values.secrets.apiKeys $coordinator.requireApiKey)) }}
+{{- fail (printf "a %s Service would be open to anyone who can reach it: set secrets.apiKeys" $coordinator.service.type) }}
+{{- end }}
+{{- if and .Values.routers.aibrix (not (regexMatch `^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$` .Values.servedModelName)) }}
+{{- fail "routers.aibrix needs a servedModelName that is valid as a label, such as llama-3.1-8b" }}
+{{- end }}
+{{- $routed := or .Values.routers.aibrix .Values.routers.productionStack }}
+{{- if and $routed .Values.networkPolicy.enabled (not .Values.networkPolicy.routers) }}
+{{- fail "the network policy would keep the router out: name it in networkPolicy.routers" }}
+{{- end }}
+{{- if and .Values.secrets.tls (or $routed .Values.istio.enabled) }}
+{{- fail "secrets.tls does not go with istio or routers, which call pods over plain HTTP" }}
+{{- end }}
+{{- range $role := list "prefill" "decode" }}
+{{- $own := include "kvferry.settings" (dict "root" $ "role" $role) | fromYaml }}
+{{- if and $.Values.routers.productionStack $.Values.secrets.apiKeys $own.requireApiKey }}
+{{- fail "production-stack sends workers no API key: set worker.requireApiKey to false" }}
+{{- end }}
+{{- with $own.autoscaling }}
+{{- if and .enabled (or (lt (int $own.replicas) 1) (gt (int $own.replicas) (int .maxReplicas))) }}
+{{- fail (printf "to autoscale, %s.replicas must be from 1 to maxReplicas: the metrics come from the workers" $role) }}
+{{- end }}
+{{- if and .enabled (not (or .pendingTokens .waitingSequences .poolUsage)) }}
+{{- fail (printf "%s.autoscaling needs a target: pendingTokens, waitingSequences or poolUsage" $role) }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,61 @@
+{{- $name := include "kvferry.name" . }}
+{{- range $role := list "prefill" "decode" }}
+{{- $own := include "kvferry.settings" (dict "root" $ "role" $role) | fromYaml }}
+{{- $pod := dict "root" $ "role" $role "own" $own "follower" false }}
+{{- $workload := include "kvferry.workload" $pod | fromYaml }}
+{{- $rollout := dict "maxSurge" $own.maxSurge "maxUnavailable" (ternary 1 0 (empty $own.maxSurge)) }}
+---
+apiVersion: {{ $workload.apiVersion }}
+kind: {{ $workload.kind }}
+metadata:
+  name: {{ $workload.name }}
+  labels: {{- include "kvferry.labels" $ | nindent 4 }}
+spec:
+  {{- if not $own.autoscaling.enabled }}
+  replicas: {{ int $own.replicas }}
+  {{- else }}
+  {{- /* To leave the number out would reset it to 1 when autoscaling is turned on. */}}
+  {{- with lookup $workload.apiVersion $workload.kind $.Release.Namespace $workload.name }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
+  {{- end }}
+  {{- if eq $workload.kind "LeaderWorkerSet" }}
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {{ toJson $rollout }}
+  # The first host is ready only once the others have joined it.
+  startupPolicy: LeaderCreated
+  leaderWorkerTemplate:
+    size: {{ int $own.hosts }}
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate: {{- include "kvferry.pod" $pod | trim | nindent 6 }}
+    workerTemplate: {{- include "kvferry.pod" (set $pod "follower" true) | trim | nindent 6 }}
+  {{- else }}
+  # The old pod's drain, the pull of the image, and the start.
+  progressDeadlineSeconds: {{ add $own.preStopSeconds $own.drainSeconds 600 $own.startupSeconds }}
+  strategy:
+    rollingUpdate: {{ toJson $rollout }}
+  selector:
+    matchLabels:
+      {{- include "kvferry.selector" $ | nindent 6 }}
+      app.kubernetes.io/component: {{ $role }}
+  template: {{- include "kvferry.pod" $pod | trim | nindent 4 }}
+  {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-{{ $role }}-headless
+  labels: {{- include "kvferry.labels" $ | nindent 4 }}
+spec:
+  clusterIP: None
+  # Peers fetch KV from a pod while it terminates. Workers tell coordinators their own state.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "kvferry.selector" $ | nindent 4 }}
+    app.kubernetes.io/component: {{ $role }}
+  # Callers dial pod addresses. Istio matches TCP by address, but HTTP and gRPC by authority.
+  ports:
+    - {name: tcp-http, appProtocol: tcp, port: 8000, targetPort: http}
+    - {name: tcp-grpc, appProtocol: tcp, port: 50051, targetPort: grpc}
+{{- end }}
