@@ -1,0 +1,239 @@
+"""What a real API server and scheduler make of the chart."""
+
+import collections
+from string import Template
+
+import pytest
+import typer
+import yaml
+
+from kvferry_cli.main import app
+from tests.deploy.control_plane import CHART, of_kind, render
+from tests.deploy.fleet_client import eventually
+from tests.deploy.programs import CommandError
+from tests.support.cluster import ROOT
+
+pytestmark = pytest.mark.extended
+
+COMMANDS = typer.main.get_command(app).commands
+EKS = f"--values={ROOT / 'deploy/eks/values.yaml'}"
+EXAMPLES = {path.stem: f"--values={path}" for path in (ROOT / "deploy/examples").glob("*.yaml")}
+RENDERINGS = {
+    "default": [],
+    **{name: [values] for name, values in EXAMPLES.items()},
+    "eks": [EKS],
+    "device-plugin": [EKS, "--set=worker.neuron.allocation=device-plugin"],
+    "everything": [EKS, *EXAMPLES.values()],
+    "exposed": [
+        EXAMPLES["monitoring"],
+        "--set=secrets.tls=tls,secrets.apiKeys=keys,secrets.cluster=mine,image.pullSecrets={ecr}",
+        "--set=coordinator.service.type=LoadBalancer,worker.maxSurge=1",
+    ],
+    "bare": [
+        "--set=prefill.replicas=0,coordinator.replicas=0",
+        "--set=networkPolicy.enabled=false,disruptionBudgets=false",
+    ],
+}
+
+
+def pod_templates(objects):
+    for each in objects:
+        spec = each.get("spec", {})
+        group = spec.get("leaderWorkerTemplate", {})
+        templates = [spec.get("template"), group.get("leaderTemplate"), group.get("workerTemplate")]
+        yield from filter(None, templates)
+
+
+def container_of(role, *arguments):
+    deployment = of_kind(render(*arguments), "Deployment")[f"kvferry-{role}"]
+    return deployment["spec"]["template"]["spec"]["containers"][0]
+
+
+def new_namespace(plane, name, **labels):
+    metadata = {"name": name, "labels": labels}
+    plane.api.post("/api/v1/namespaces", json={"metadata": metadata}).raise_for_status()
+    return f"--namespace={name}"
+
+
+@pytest.fixture(scope="module")
+def restricted(plane):
+    return new_namespace(plane, "restricted", **{"pod-security.kubernetes.io/warn": "restricted"})
+
+
+@pytest.mark.parametrize("name", sorted(RENDERINGS))
+def test_api_server_and_kvferry_accept(plane, restricted, name):
+    objects = render(*RENDERINGS[name], release="the-longest-name-that-helm-takes".ljust(53, "x"))
+    # As Pods too, since no schema checks those inside a LeaderWorkerSet.
+    pods = [{"apiVersion": "v1", "kind": "Pod", **each} for each in pod_templates(objects)]
+    for number, pod in enumerate(pods):
+        pod["metadata"] = {**pod["metadata"], "name": f"pod-{number}"}
+    plane.apply([*objects, *pods], restricted, "--dry-run=server")
+
+    for pod in pods:
+        command, *arguments = pod["spec"]["containers"][0]["args"]
+        arguments = [each.replace("$(LWS_WORKER_INDEX)", "1") for each in arguments]
+        COMMANDS[command].make_context(command, arguments)  # It parses, and raises if it cannot.
+
+
+def test_api_server_refuses_an_unknown_field_and_a_privileged_pod(plane, restricted):
+    for setting, message in [
+        ("privilegd", "not declared"),
+        ("allowPrivilegeEscalation", "violate"),
+    ]:
+        objects = render(f"--set=decode.securityContext.{setting}=true")
+        with pytest.raises(CommandError, match=message):
+            plane.apply(objects, restricted, "--dry-run=server")
+
+
+@pytest.mark.parametrize("file", ["routers/production-stack.yaml", "eks/cache.yaml"])
+def test_api_server_accepts_manifest(plane, file):
+    text = Template((ROOT / "deploy" / file).read_text()).safe_substitute(FILE_SYSTEM="fs-0123")
+    plane.apply(list(yaml.safe_load_all(text)), "--dry-run=server")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("decode.replica=2", "'replica' not allowed"),
+        ("worker.neuron.chips=3", "must be one of 0, 1, 4, 8, 16"),
+        ("worker.flags.port=80", "/worker/flags/port"),
+        ("coordinator.service.type=LoadBalancer", "set secrets.apiKeys"),
+        ("routers.aibrix=true,servedModelName=a/b", "valid as a label"),
+        ("routers.productionStack=true", "networkPolicy.routers"),
+        (
+            "routers.productionStack=true,networkPolicy.enabled=false,secrets.apiKeys=a",
+            "no API key",
+        ),
+        ("istio.enabled=true,secrets.tls=a", "does not go with istio"),
+        ("prefill.autoscaling.enabled=true,prefill.replicas=0", "from 1 to maxReplicas"),
+        ("prefill.autoscaling.enabled=true,prefill.autoscaling.pendingTokens=0", "needs a target"),
+    ],
+)
+def test_mistake_is_named(settings, message):
+    with pytest.raises(CommandError, match=message):
+        render(f"--set={settings}")
+
+
+def test_a_role_overrides_what_it_inherits():
+    values = [
+        '--set-json=defaults.flags={"kv-blocks": 2000000, "kv-checksums": true}',
+        '--set-json=decode.flags={"kv-checksums": false, "revision": "a: [b] #"}',
+        "--set=decode.drainSeconds=0",
+    ]
+    overridden = {"--no-kv-checksums", "--revision=a: [b] #", "--drain-seconds=0"}
+    assert {"--kv-blocks=2000000", *overridden} <= set(container_of("decode", *values)["args"])
+    assert not overridden & set(container_of("prefill", *values)["args"])
+
+
+def test_an_empty_list_of_peers_admits_nobody():
+    objects = render('--set-json=networkPolicy={"clients": [], "scrapers": []}')
+    policies = of_kind(objects, "NetworkPolicy").values()
+    ((rule,),) = [policy["spec"]["ingress"] for policy in policies]
+    assert rule["from"][0]["podSelector"]["matchLabels"]["app.kubernetes.io/instance"] == "kvferry"
+
+
+def test_routers_find_only_pods_that_take_requests():
+    examples = [EXAMPLES[name] for name in ("aibrix", "production-stack", "multi-host")]
+    labels = [each["metadata"]["labels"] for each in pod_templates(render(*examples))]
+    roles = {
+        each["app.kubernetes.io/component"]: (each.get("model"), each.get("role-name"))
+        for each in labels
+    }
+    assert roles == {
+        "prefill": ("prefill", "prefill"),
+        "decode": ("decode", "decode"),
+        "coordinator": (None, None),
+        "follower": (None, None),
+    }
+
+
+def test_upgrade_keeps_the_generated_secret_and_autoscaled_replicas(plane):
+    namespace = new_namespace(plane, "upgraded")
+
+    def secret_after(settings):
+        idle = "--set=defaults.nodeSelector.no-such=node"
+        plane.helm("upgrade", "--install", "kvferry", CHART, namespace, idle, f"--set={settings}")
+        return plane.api.get("/api/v1/namespaces/upgraded/secrets/kvferry-cluster").json()["data"]
+
+    assert secret_after("decode.replicas=3") == secret_after("decode.autoscaling.enabled=true")
+    decode = plane.api.get("/apis/apps/v1/namespaces/upgraded/deployments/kvferry-decode")
+    assert decode.json()["spec"]["replicas"] == 3
+
+
+def test_each_install_generates_its_own_secret():
+    assert of_kind(render(), "Secret") != of_kind(render(), "Secret")
+
+
+def add_trainium(plane, node, neuron, efa):
+    """A made-up node with the devices of those numbers, in groups as on a trn2.48xlarge."""
+    plane.add_node(node, {"name": node})
+    objects = []
+    for driver, numbers in {"neuron.aws.com": neuron, "efa.networking.k8s.aws": efa}.items():
+        selectors = [{"cel": {"expression": f'device.driver == "{driver}"'}}]
+        devices = [
+            {
+                "name": f"device-{number}",
+                "attributes": {
+                    f"resource.aws.com/devicegroup{size}_id": {"string": str(number // size)}
+                    for size in (1, 4, 8, 16)
+                },
+            }
+            for number in numbers
+        ]
+        pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
+        published = {"driver": driver, "nodeName": node, "pool": pool, "devices": devices}
+        objects += [
+            {
+                "apiVersion": "resource.k8s.io/v1",
+                "kind": kind,
+                "metadata": {"name": name},
+                "spec": spec,
+            }
+            for kind, name, spec in [
+                ("DeviceClass", driver, {"selectors": selectors}),
+                ("ResourceSlice", f"{node}.{driver}", published),
+            ]
+        ]
+    plane.apply(objects)
+
+
+def schedule_worker(plane, node, chips):
+    """Returns the scheduler's verdict on the pod, and the numbers of its devices by request."""
+    settings = f"worker.neuron.chips={chips},worker.nodeSelector.name={node}"
+    objects = render(f"--set={settings},prefill.replicas=0,coordinator.replicas=0")
+    plane.apply(objects, new_namespace(plane, node))
+
+    def verdict():
+        pods = plane.items(f"/api/v1/namespaces/{node}/pods")
+        conditions = [each for pod in pods for each in pod["status"].get("conditions", ())]
+        # Until its claim exists, a pod is refused for that reason.
+        return [c for c in conditions if c["status"] == "True" or "cannot allocate" in c["message"]]
+
+    (condition,) = eventually(verdict)
+    (claim,) = plane.items(f"/apis/resource.k8s.io/v1/namespaces/{node}/resourceclaims")
+    devices = collections.defaultdict(set)
+    for result in claim["status"].get("allocation", {}).get("devices", {}).get("results", ()):
+        devices[result["request"]].add(int(result["device"].removeprefix("device-")))
+    return condition["status"], devices
+
+
+@pytest.mark.parametrize("chips", [1, 4, 8, 16])
+def test_claim_gets_neuron_and_efa_devices_of_one_group(plane, chips):
+    # The first group lacks a chip, so the first devices of each kind would not match.
+    add_trainium(plane, f"node{chips}", neuron=range(chips < 16, 16), efa=range(16))
+    scheduled, devices = schedule_worker(plane, f"node{chips}", chips)
+    assert scheduled == "True"
+    assert devices["neuron"] == devices["efa"]
+    assert len(devices["neuron"]) == chips
+    assert len({number // chips for number in devices["neuron"]}) == 1
+
+
+def test_claim_stays_pending_when_no_group_has_both(plane):
+    add_trainium(plane, "mismatched", neuron=range(4), efa=range(4, 8))
+    assert schedule_worker(plane, "mismatched", 4) == ("False", {})
+
+
+def test_device_plugins_are_asked_for_both_kinds():
+    resources = container_of("decode", *RENDERINGS["device-plugin"])["resources"]
+    assert resources["limits"] == {"aws.amazon.com/neuron": 4, "vpc.amazonaws.com/efa": 4}
+    assert "claims" not in resources

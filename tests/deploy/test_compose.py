@@ -1,0 +1,65 @@
+"""The compose file's own commands, environments and Prometheus, on one fleet from start to end."""
+
+import contextlib
+import re
+
+import pytest
+
+from tests.deploy.compose_engine import Compose, compose_services
+from tests.deploy.containers import MODEL
+from tests.deploy.fleet_client import Fleet, Prometheus, dashboard_queries, eventually
+from tests.deploy.programs import run
+
+pytestmark = pytest.mark.extended
+
+
+@pytest.fixture
+def compose(tiny_model, network, tmp_path):
+    with contextlib.closing(Compose(network, tmp_path, tiny_model)) as compose:
+        yield compose
+    for container in compose.started:
+        assert "Traceback" not in container.log
+
+
+def test_only_this_machine_reaches_a_port_and_workers_can_be_scaled():
+    services = compose_services()
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    for role in ("prefill", "decode"):
+        assert not {"ports", "container_name"} & services[role].keys()
+
+
+def test_compose_serves_scales_drains_and_reports(compose):
+    compose.up(prometheus=1, prefill=1, decode=1, coordinator=1)
+    fleet = Fleet(f"http://{compose.live('coordinator')[0].address}:8000", MODEL)
+    prometheus = Prometheus(compose.live("prometheus")[0].address)
+    fleet.wait_for(prefill=1, decode=1)
+    fleet.assert_kv_moves()
+
+    compose.up(prefill=2, decode=3)
+    fleet.wait_for(prefill=2, decode=3)
+    eventually(lambda: prometheus.values("sum(up)") == [6])
+    fleet.assert_kv_moves()
+    senders = {"kvferry-coordinator", "kvferry-prefill", "kvferry-decode"}
+    eventually(lambda: set(compose.live("jaeger")[0].log.split()) >= senders)
+
+    def scale_down():
+        assert compose.stop("decode", compose.live("decode")[-1]) == 0
+
+    fleet.assert_streams_survive(scale_down)
+    assert fleet.metric("kvferry_migrations_total") > 0
+    assert fleet.metric("kvferry_failovers_total") == 0
+    fleet.assert_streams_survive(compose.live("decode")[-1].kill)
+    assert fleet.metric("kvferry_failovers_total") > 0
+
+    # As a firewall would. Requests still succeed, and the alert's condition is the only sign.
+    rules = prometheus.rules()
+    silent_failure = rules["KvferryKvNotMoving"]["query"]
+    assert not prometheus.values(silent_failure)
+    port = compose.services["prefill"]["environment"]["KVFERRY_KV_PORT"]
+    run(*compose.live("decode")[0].on_its_network, "ip", "rule", "add", "dport", port, "prohibit")
+    eventually(lambda: fleet.answer(fleet.request(1000)) and prometheus.values(silent_failure))
+    assert fleet.total("decode", "failed_fetches") > 0
+
+    read_by_alerts = re.findall(r"kvferry_\w+", " ".join(each["query"] for each in rules.values()))
+    prometheus.assert_data(*dashboard_queries("kvferry"), *read_by_alerts)
