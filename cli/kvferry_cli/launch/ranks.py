@@ -94,6 +94,11 @@ class RankLauncher(Launcher):
 
     def take_seat(self, loader: Loader) -> Seat:
         place, hosts = self._place, self._place.hosts
+        if place.shares_device and not loader.has_second_stream:
+            raise StartupError(
+                "--topology shared-device needs --backend kernels, torch or transformers: "
+                "this one runs only one step at a time"
+            )
         rank, size = place.rank, place.size
         if loader.shards_itself:
             rank, size = hosts.index, hosts.count
@@ -114,6 +119,8 @@ class RankLauncher(Launcher):
         def load() -> None:
             load_follower(self.files, self.options, self.settings, self._server.host, self)
 
+        if self._topology.child_rank:  # It would only repeat what its parent has said.
+            logging.getLogger("kvferry").setLevel(logging.WARNING)
         # Under `kvferry serve`, or beside another rank, the port is not this process's to take.
         probed = not (self._lifeline or self._place.index)
         await follow(self, load, self._server if probed else None, self.security.tls)

@@ -83,7 +83,8 @@ def admit(
             if (remind := next(waiting, None)) is None:
                 raise StartupError(f"{missing()} did not join in {JOIN_TIMEOUT_S:g} s")
             if remind:
-                logger.info("waiting for %s to join", missing())
+                address = join_address(*seat.listener.getsockname()[:2])
+                logger.info("waiting on %s for %s to join", address, missing())
             with contextlib.suppress(TimeoutError, ConnectionAbortedError):
                 connection, _ = seat.listener.accept()
                 threading.Thread(target=greet, args=[connection], daemon=True).start()
