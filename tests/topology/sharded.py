@@ -1,7 +1,13 @@
 """For tests of sharded workers. Each size rounds differently, so transformers is the judge."""
 
+import grpc
 import psutil
 
+from kvferry import TokenLogprobs
+from kvferry.v1 import decode_pb2, decode_pb2_grpc, prefill_pb2, prefill_pb2_grpc
+from kvferry_common.sampling import Sampling
+from kvferry_common.tokens import SequenceRequest
+from kvferry_common.wire import batch_from_proto, sequence_to_proto
 from tests.support.cluster import until
 from tests.support.models import assert_matches_reference
 from tests.support.traffic import new_request
@@ -32,3 +38,31 @@ def assert_gone(processes):
             return True
 
     until(lambda: all(map(is_gone, processes)), timeout_s=20)
+
+
+def hand_over(source, reader, request):
+    """One worker computes the prompt and the other the answer. Returns that and the bytes read."""
+    sampling = Sampling(request.options["max_tokens"], temperature=0, logprobs=0)
+    sequence = sequence_to_proto(SequenceRequest("test", request.prompt, sampling))
+    before = reader.workers()[0]
+    with (
+        grpc.insecure_channel(source.address) as lending,
+        grpc.insecure_channel(reader.address) as reading,
+    ):
+        prefill = prefill_pb2_grpc.PrefillServiceStub(lending).Prefill(
+            prefill_pb2.PrefillRequest(sequence=sequence), timeout=240
+        )
+        start = decode_pb2.Start(sequence=sequence, ticket=next(prefill).ticket)
+        decode = decode_pb2_grpc.DecodeServiceStub(reading).Decode(
+            iter([decode_pb2.DecodeRequest(start=start)]), timeout=240
+        )
+        batches = [batch_from_proto(each.tokens) for each in decode if each.HasField("tokens")]
+    after = reader.workers()[0]
+    assert after["failed_fetches"] == before["failed_fetches"], reader.log
+    # The last token is computed again, for its logits.
+    assert after["prefill_tokens"] == before["prefill_tokens"] + 1
+    source.wait_until_clean()
+    reader.wait_until_clean()
+    tokens = [token for batch in batches for token in batch.tokens]
+    answer = [(each.id, TokenLogprobs(each.logprobs.chosen, [])) for each in tokens]
+    return answer, after["kv_bytes_received"] - before["kv_bytes_received"]

@@ -1,0 +1,56 @@
+"""Workers that span hosts, started by flags and by torchrun."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.cluster import ROOT
+from tests.support.fabrics import need
+from tests.support.models import assert_matches_reference
+from tests.topology.sharded import PATIENT, assert_gone, assert_right, greedy, ranks_of
+
+pytestmark = pytest.mark.extended
+
+
+def quiet_port():
+    """A free one below those that the system hands out, which another test could take meanwhile."""
+    for port in range(20000 + os.getpid() % 9000, 30000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
+
+
+def test_one_worker_spans_two_hosts(tiny_model, tmp_path, reference):
+    isolated = ["unshare", "--map-root-user", "--net"]
+    need(
+        all(map(shutil.which, ("unshare", "nsenter", "ip")))
+        and os.access("/dev/net/tun", os.W_OK)
+        and not subprocess.call([*isolated, "true"]),
+        "this needs Linux with iproute2, /dev/net/tun and user namespaces",
+    )
+    command = [*isolated, sys.executable, "-m", "tests.topology.two_hosts", tiny_model, tmp_path]
+    answers = json.loads(subprocess.check_output(command, cwd=ROOT, timeout=280))
+    assert [len(answer) for _, answer in answers] == [8, 60]
+    for (prompt, _), answer in answers:
+        assert_matches_reference(reference, prompt, *zip(*answer, strict=True))
+
+
+def test_serve_spans_hosts_by_torchruns_variables(cluster, reference):
+    port = quiet_port()
+    variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    flags = (PATIENT, "--tensor-parallel-size=2", "--prefill=0")
+    first, second = (cluster.serve(*flags, env={**variables, "RANK": rank}) for rank in "01")
+    request = greedy(50, 4)
+    assert_right(reference, request, request.answer(first))
+    ranks = ranks_of(first) + ranks_of(second)
+    assert len(ranks) == 2
+    first.signal(signal.SIGTERM)
+    assert (first.process.wait(60), second.process.wait(60)) == (0, 0)
+    assert_gone(ranks)
