@@ -2,7 +2,7 @@
 
     python -m benchmarks.plan_accuracy FOLDER
 
-It profiles two one-core workers, then runs three workloads on them split and colocated. That takes
+It profiles two one-core workers, then runs five workloads on them split and colocated. That takes
 four minutes. If FOLDER already holds the results, it only compares them again.
 """
 
@@ -25,7 +25,12 @@ from tests.support.models import smollm2_folder
 
 FLEETS = {"split": Fleet(1, 1), "colocated": Fleet(0, 2)}
 FIGURES = {"ttft_p50_ms": "TTFT p50", "itl_p50_ms": "ITL p50", "output_tok_s": "tok/s"}
-REQUESTS = 3
+NAMED = {
+    WorkloadName.MIXED: {"requests": 3},
+    WorkloadName.CHAT: {"requests": 3},
+    WorkloadName.DOCUMENTS: {"requests": 3},
+    WorkloadName.BATCH: {},
+}
 
 
 def write_trace(path):
@@ -42,9 +47,9 @@ def write_trace(path):
 
 def workloads(folder):
     """For each: the flags for `kvferry bench`, and the same for the simulation."""
-    for name in (WorkloadName.MIXED, WorkloadName.CHAT):
-        shape = shape_of(name, {"requests": REQUESTS}, poisson=False)
-        flags = [f"--workload={name}", f"--requests={REQUESTS}"]
+    for name, sizes in NAMED.items():
+        shape = shape_of(name, sizes, poisson=False)
+        flags = [f"--workload={name}", *(f"--{flag}={size}" for flag, size in sizes.items())]
         yield name, flags, build_workload(name, shape, False, Random())
     yield "trace", [f"--trace={folder / 'trace.jsonl'}"], read_trace(folder / "trace.jsonl")
 
@@ -79,7 +84,7 @@ def compare(folder):
                 f"({predicted[key] / summary[kind][key] - 1:+4.0%})"
                 for key, label in FIGURES.items()
             ]
-            print(f"{name:6} {kind:10}", *cells, sep="  ")
+            print(f"{name:9} {kind:10}", *cells, sep="  ")
 
 
 if __name__ == "__main__":

@@ -63,3 +63,60 @@ def test_a_bad_line_is_named_with_its_cause(read, bad, message):
 def test_an_empty_trace_is_refused(read):
     with pytest.raises(BenchError, match="holds no requests"):
         read("\n")
+
+
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "timestamp,input_length,output_length\n500,1200,3\n2000.5,8,2",
+        "\ufeffTimestamp;Input Length;OUTPUT_LENGTH;\r\n;;;\r\n"
+        "500;1.200;3,0;\r\n\r\n2000,5;8;2;\r\n",
+        'sep=,\nMy trace\n\nid, output_length, "timestamp", input_length\n'
+        '1,3,500,"1,200"\n2,2,2000.5,8',
+        "timestamp\tinput_length\toutput_length\n500\t1 200\t3\n2.000,50\t8\t2",
+        f"{AZURE}2023-11-16 23:59:59.0000000,1200,3\n2023-11-17 00:00:00.5005000,8,2",
+        f"{AZURE}2024-05-10 00:00:00+00:00,1200,3\n{AZURE}2024-05-10T02:00:01.5005+02:00,8,2",
+        f"{AZURE}11/16/2023 11:59:59 PM,1200,3\n11/17/23 12:00:00.5005 AM,8,2",
+        f"{AZURE.replace(',', ';')}01.02.2024 9:00:00;1200;3\n01.02.2024 9:00:01,5005;8;2",
+    ],
+)
+def test_tables_read_alike_however_they_were_saved(read, text):
+    rows = [(a.at_s, a.prompt[0].length, a.output_tokens) for a in read(text)]
+    assert rows == [(0, 1200, 3), (1.5005, 8, 2)]
+
+
+def test_a_table_keeps_shared_blocks(read):
+    first, second = read(
+        'timestamp,input_length,output_length,hash_ids\n0,600,1,"[7, 8]"\n1,600,1,7'
+    )
+    assert (
+        first.prompt[0]
+        == second.prompt[0]
+        == read(line(input_length=600, hash_ids=[7]))[0].prompt[0]
+    )
+    assert first.prompt[1] != second.prompt[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\ntimestamp,tokens,output_length\n0,1,1", "line 2: the header has no input_length"),
+        (
+            "timestamp,input_length,Input Length,output_length",
+            "line 1: two columns give input_length",
+        ),
+        (f"{AZURE}\n2024-05-10 00:00:00,8", "line 3: output_length is missing"),
+        (f"{AZURE}2024-05-10 00:00:00,1,200,3", "line 2: it has 4 cells"),
+        (f"{AZURE}15:46.7,8,2", 'line 2: timestamp must be like .* not "15:46.7"'),
+        (f"{AZURE}45246.76,8,2", "line 2: timestamp must be like"),
+        (f"{AZURE}2024-13-10 00:00:00,8,2", "line 2: timestamp must be like"),
+        (f"{AZURE}05/10/2024 0:00:00,8,2", "line 2: .* the day or the month first"),
+        ("timestamp;input_length;output_length\n1.500;8;2", "line 2: .* decimals or thousands"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_cause(read, text, message):
+    with pytest.raises(BenchError, match=message):
+        read(text)

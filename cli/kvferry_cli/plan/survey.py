@@ -1,5 +1,7 @@
 """Chooses what to measure on one worker, to suit its speed and its limits."""
 
+import random
+
 from kvferry.v1 import worker_pb2
 from kvferry_cli.plan.errors import PlanError
 from kvferry_cli.plan.probe import Probe, answer_tokens, new_prompt
@@ -34,13 +36,20 @@ class Survey:
     async def time_prompts(self) -> None:
         chunk = self.description.scheduling.prefill_tokens
         lengths = {2**power for power in range(24)} | {chunk, self._longest}
-        for length in sorted(each for each in lengths if each <= self._longest):
-            prompt = new_prompt(length)
-            self._prompts.append(await self.probe.prompt(prompt))
-            if not self.long_prompts and self._prompts[-1].seconds > self._slow_prompt_s:
+        order = sorted(each for each in lengths if each <= self._longest)
+        first_round = not self.long_prompts
+        if not first_round:
+            # Short ones are quick, so one slow moment would otherwise spoil them all.
+            order += [each for each in order if each <= chunk]
+            random.shuffle(order)
+        prompts = []
+        for length in order:
+            prompts.append(new_prompt(length))
+            self._prompts.append(await self.probe.prompt(prompts[-1]))
+            if first_round and self._prompts[-1].seconds > self._slow_prompt_s:
                 self._longest = length
                 break
-        self.long_prompts.append(prompt)
+        self.long_prompts.append(max(prompts, key=len))
 
     async def time_steps(self) -> None:
         first_round = not self._short_steps

@@ -46,13 +46,9 @@ class StepTimes:
         # A prompt of one token is one decode step, so the rest of its time is the call's.
         call_s = max(0.0, Curve(worker.prompts)(1) - self._decode(1))
         prompts = [(tokens, max(taken - call_s, taken / 10)) for tokens, taken in worker.prompts]
-        whole = [each for each in prompts if each[0] <= self._chunk_tokens]
-        self._prefill = Curve(whole or prompts)
-        chunked = [(self._chunks(0, tokens), taken) for tokens, taken in prompts]
-        self._pair_s = _ratio(
-            (taken - sum(self._prefill(size) for _, size in chunks), _pairs(chunks))
-            for chunks, taken in chunked
-        )
+        self._prefill, self._pair_s = Curve(prompts), 0.0
+        if max(prompts)[0] > self._chunk_tokens:
+            self._fit_chunks(prompts)
 
         savings = [self._apart_s(each) - each.seconds for each in worker.mixed_steps]
         self._shared_s = statistics.median(savings or [0.0])
@@ -90,6 +86,22 @@ class StepTimes:
         saving = self._prefill(self._chunk_tokens) / self._chunk_tokens
         saving -= (self._prefill(tokens) - self._shared_s) / tokens
         return max(0.0, self.prompt_work_s(start, end) - (end - start) * max(0.0, saving))
+
+    def _fit_chunks(self, prompts: list[tuple[int, float]]) -> None:
+        """A full chunk's time is a line in its start. Long prompts hold most of the evidence."""
+        full, whole = self._chunk_tokens, Curve(prompts)
+        lengths = sorted({tokens for tokens, _ in prompts if tokens >= full} | {full})
+        pairs, seconds = [], []
+        for tokens in lengths:
+            count, rest = divmod(tokens, full)
+            # Repeating a point weights it by its chunks.
+            pairs += [_pairs(self._chunks(0, tokens)) / count] * count
+            seconds += [(whole(tokens) - (whole(rest) if rest else 0)) / count] * count
+        self._pair_s, full_s = statistics.linear_regression(pairs, seconds)
+        if self._pair_s < 0 or full_s <= 0:
+            self._pair_s, full_s = 0.0, max(statistics.fmean(seconds), whole(1))
+        parts = [(tokens, min(taken, full_s)) for tokens, taken in prompts if tokens < full]
+        self._prefill = Curve([*parts, (full, full_s)])
 
     def _chunks(self, start: int, end: int) -> list[tuple[int, int]]:
         size = self._chunk_tokens

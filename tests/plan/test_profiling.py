@@ -1,0 +1,87 @@
+"""`kvferry profile` on real workers, and the simulation beside them."""
+
+import time
+
+import httpx
+import pytest
+
+import kvferry
+from kvferry_cli.bench.prompts import Segment
+from kvferry_cli.bench.workloads import Arrival, Workload
+from kvferry_cli.plan.profile import read_profile
+from kvferry_cli.plan.simulation import Fleet, Simulation
+from kvferry_common.fleet import HEARTBEAT_S
+from tests.support.cluster import Cluster, run_kvferry, until
+
+pytestmark = pytest.mark.extended
+
+KEY, SECRET = "the-key-for-clients", "the-secret-for-workers"
+CREDENTIALS = {"KVFERRY_API_KEY": KEY, "KVFERRY_CLUSTER_SECRET": SECRET}
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    with Cluster(tiny_model, tmp_path_factory.mktemp("logs")) as cluster:
+        yield cluster.serve("--max-num-seqs=4", "--kv-blocks=300", env=CREDENTIALS)
+
+
+@pytest.fixture(scope="module")
+def measured(server, tmp_path_factory):
+    path = tmp_path_factory.mktemp("profile") / "profile.json"
+    flags = [f"--output={path}", "--prompt-tokens=256"]
+    result = run_kvferry("profile", server.address, *flags, env=CREDENTIALS)
+    assert result.returncode == 0, result.stderr
+    return path
+
+
+def workers_of(server):
+    headers = {"authorization": f"Bearer {KEY}"}
+    return httpx.get(f"{server.url}/status", headers=headers, trust_env=False).json()["workers"]
+
+
+def test_a_profile_describes_the_workers_and_holds_no_secret(server, measured):
+    profile = read_profile(measured)
+    for worker in (profile.prefill, profile.decode):
+        assert (worker.blocks, worker.batch_sequences) == (300, 4)
+        assert max(worker.prompts).tokens == 256
+        assert {each.streams for each in worker.short_steps} == {1, 2, 3, 4}
+        assert all(long.context_tokens > 256 for long, _ in worker.long_steps)
+        assert worker.long_steps
+        assert worker.mixed_steps
+    assert profile.link
+    assert KEY not in measured.read_text()
+    assert SECRET not in measured.read_text()
+    until(lambda: not any(each["pinned_blocks"] for each in workers_of(server)))
+
+
+def test_the_simulation_computes_and_moves_what_real_workers_do(server, measured):
+    profile, shared = read_profile(measured), Segment("shared", 320)
+    prompts = [(shared, Segment("a", 70)), (Segment("b", 40),), (shared, Segment("c", 25))]
+    prompts.append((Segment("short", 10),))
+    workload = Workload(arrivals=tuple(Arrival(60 * n, each, 20) for n, each in enumerate(prompts)))
+    simulation = Simulation(profile, Fleet(1, 1))
+    simulation.run(workload)
+
+    time.sleep(2 * HEARTBEAT_S)  # The coordinator's status is that old.
+    before = workers_of(server)
+    with kvferry.Client(server.address, api_key=KEY) as client:
+        for segments in prompts:
+            tokens = [
+                10 + len(key) + ord(key[0]) for key, length in segments for _ in range(length)
+            ]
+            client.generate(tokens, max_tokens=20, ignore_eos=True)
+
+    def added(field):
+        return [b[field] - a[field] for a, b in zip(before, workers_of(server), strict=True)]
+
+    computed = [each.scheduler.prefill_tokens for each in simulation.workers]
+    assert computed == [390 + 40 + 25, 10]
+    until(lambda: added("prefill_tokens") == computed)
+    until(lambda: sum(added("kv_bytes_received")) == simulation.relay.fetched_bytes > 0)
+
+
+def test_without_the_cluster_secret_it_says_what_is_missing(server, tmp_path):
+    output = f"--output={tmp_path / 'profile.json'}"
+    result = run_kvferry("profile", server.address, output, f"--api-key={KEY}")
+    assert result.returncode == 2
+    assert "KVFERRY_CLUSTER_SECRET" in result.stderr
