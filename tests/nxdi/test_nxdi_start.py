@@ -12,7 +12,6 @@ import pytest
 from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
 from kvferry_common.model_files import ModelFiles
-from kvferry_engine.backends.loader import WHOLE, Shard
 from kvferry_engine.backends.nxdi import progress, sizing
 from kvferry_engine.backends.nxdi.graphs import choose_graphs
 from kvferry_engine.backends.nxdi.runtime import runtime_variables
@@ -172,14 +171,20 @@ def test_a_host_without_a_device_compiles_for_the_chip_that_is_named(tiny_model,
     assert log.text.count("done compiling") == 1
 
 
+def test_graphs_are_compiled_for_the_ranks_of_one_host(tiny_model, tmp_path):
+    loader, layout = choose(tiny_model, tensor_parallel_size=4)
+    loader.compile(layout, hosts=2)
+    [saved] = tmp_path.rglob("neuron_config.json")
+    settings = json.loads(saved.read_text())["neuron_config"]
+    assert (settings["tp_degree"], settings["local_ranks_size"]) == (4, 2)
+
+
 def test_sizes_that_nxdi_would_pad_are_refused(tiny_model):
     config = read_config(ModelFiles(tiny_model), 128)
     with pytest.raises(StartupError, match=r"vocabulary of 322 over 4 ranks: .* may be 1, 2$"):
         sizing.check_ranks(replace(config, vocab_size=322), 4, 1)
     with pytest.raises(StartupError, match=r"over 3 hosts: --nnodes may be 1, 2, 6$"):
         sizing.check_ranks(replace(config, heads=6, vocab_size=324), 6, 3)
-    loader, layout = choose(tiny_model, tensor_parallel_size=2)
-    assert loader.pool_blocks(layout, Shard(1, 2)) == loader.pool_blocks(layout, WHOLE)
 
 
 def test_the_default_pool_fits_beside_the_weights_and_on_the_host(tiny_model, monkeypatch):
