@@ -20,15 +20,15 @@ class Kubelet:
     def __init__(self, plane, network, folder, model):
         self.containers = {}
         self.exit_codes = {}
-        self.terminating = set()
+        self.past_pre_stop = set()
         self.may_signal = threading.Event()
-        """While it is clear, preStop goes on."""
+        """While it is clear, SIGTERM is held back."""
         self.may_signal.set()
         self._plane, self._network, self._folder, self._model = plane, network, folder, model
         self._probes = httpx.Client(verify=False, trust_env=False)
         self._closing = threading.Event()
         self._threads = ThreadPoolExecutor(32)
-        self._lives = {}
+        self._lives, self._terminating = {}, set()
         plane.add_node("node")
         network.resolve = self.resolve
         self._watcher = self._threads.submit(self._watch)
@@ -60,7 +60,7 @@ class Kubelet:
                 if "nodeName" in pod["spec"] and metadata["uid"] not in self._lives:
                     self._lives[metadata["uid"]] = self._threads.submit(self._live, pod)
                 if "deletionTimestamp" in metadata:
-                    self.terminating.add(metadata["name"])
+                    self._terminating.add(metadata["name"])
 
     def _live(self, pod):
         name, (spec,) = pod["metadata"]["name"], pod["spec"]["containers"]
@@ -68,7 +68,7 @@ class Kubelet:
         try:
             ready, probes = False, ["startupProbe", "livenessProbe", "readinessProbe"]
             self._report(name, container, "Running", ready)
-            while container.running and name not in self.terminating:
+            while container.running and name not in self._terminating:
                 if self._closing.wait(_POLL_S):
                     return
                 if not ready and all(each in spec for each in probes):
@@ -77,11 +77,12 @@ class Kubelet:
             if container.running:
                 delay_s = spec["lifecycle"]["preStop"]["sleep"]["seconds"]
                 time.sleep(delay_s)
+                self.past_pre_stop.add(name)
                 self.may_signal.wait()
                 container.stop(pod["spec"]["terminationGracePeriodSeconds"] - delay_s)
             code = self.exit_codes[name] = container.process.returncode
             self._report(name, container, "Failed" if code else "Succeeded", False)
-            if name in self.terminating:
+            if name in self._terminating:
                 self._plane.api.delete(f"{_PODS}/{name}", params={"gracePeriodSeconds": 0})
         finally:
             container.kill()

@@ -118,6 +118,7 @@ def assert_scaling_down_moves_streams(plane, kubelet, fleet):
     plane.kubectl("scale", "deployment/kvferry-decode", "--replicas=1")
     (leaving,) = eventually(lambda: published_as_terminating(plane))
     assert len(kubelet.resolve("kvferry-decode-headless")) == 2
+    eventually(lambda: leaving in kubelet.past_pre_stop)
     fleet.assert_streams_survive(kubelet.may_signal.set)
     eventually(lambda: leaving in kubelet.exit_codes)
     assert kubelet.exit_codes[leaving] == 0

@@ -49,17 +49,19 @@ def test_compose_serves_scales_drains_and_reports(compose):
     fleet.assert_streams_survive(scale_down)
     assert fleet.metric("kvferry_migrations_total") > 0
     assert fleet.metric("kvferry_failovers_total") == 0
+    rules = prometheus.rules()
+    silent_failure = rules["KvferryKvNotMoving"]["query"]
+    prometheus.assert_data("rate(kvferry_prefill_tokens_total[5m]) > 0")
+    assert not prometheus.values(silent_failure)
+
     fleet.assert_streams_survive(compose.live("decode")[-1].kill)
     assert fleet.metric("kvferry_failovers_total") > 0
 
     # As a firewall would. Requests still succeed, and the alert's condition is the only sign.
-    rules = prometheus.rules()
-    silent_failure = rules["KvferryKvNotMoving"]["query"]
-    assert not prometheus.values(silent_failure)
     port = compose.services["prefill"]["environment"]["KVFERRY_KV_PORT"]
     run(*compose.live("decode")[0].on_its_network, "ip", "rule", "add", "dport", port, "prohibit")
     eventually(lambda: fleet.answer(fleet.request(1000)) and prometheus.values(silent_failure))
-    assert fleet.total("decode", "failed_fetches") > 0
+    eventually(lambda: fleet.total("decode", "failed_fetches"))
 
     read_by_alerts = re.findall(r"kvferry_\w+", " ".join(each["query"] for each in rules.values()))
     prometheus.assert_data(*dashboard_queries("kvferry"), *read_by_alerts)
