@@ -16,7 +16,7 @@ from kvferry_transport.nixl.endpoint import Endpoint
 from kvferry_transport.nixl.library import choose_fabric, explain_failure, load_bindings
 from kvferry_transport.region import DeviceRegion, Region
 
-PROGRESS_PAUSE_US = {"LIBFABRIC": 400, "UCX": 100_000}
+PROGRESS_PAUSE_US = {"LIBFABRIC": 400, "UCX": 10_000}
 """With libfabric the idle progress thread sleeps this long. With UCX, traffic wakes it."""
 _MAX_LIBFABRIC_PEERS = 250
 """It takes 255 in its lifetime. The rest are for readers that have not been counted yet."""
@@ -111,13 +111,13 @@ class Agent:
         self._agent.releaseXferReq(transfer)
         return True
 
-    def send_pulse(self) -> None:
-        """A note to itself, which arrives only if the progress thread is running."""
-        self._agent.genNotif(self._name, "")
-
-    def take_pulse(self) -> bool:
+    def has_pulse(self) -> bool:
+        """Whether the progress thread has delivered a note to this agent since the last call."""
+        if not self._is_libfabric:  # UCX's does not get stuck, and delays notes when it is busy.
+            return True
         senders = set(self._agent.getNotifs({}))
         self._peers_ever |= senders - {self._name}
+        self._agent.genNotif(self._name, "")
         return self._name in senders
 
     def close(self) -> None:

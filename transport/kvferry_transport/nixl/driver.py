@@ -36,7 +36,6 @@ class Driver:
         self._open: set[Read] = set()
         self._lock = threading.Lock()
         self._missed_pulses = 0
-        self._pulse_is_out = False
         self._landed_post_at = 0.0
         self._is_stuck = False
         self._closed = threading.Event()
@@ -86,21 +85,17 @@ class Driver:
                 if peer.is_gone:
                     del self._peers[endpoint]
 
-            if time.monotonic() >= pulse_at:
+            if time.monotonic() >= pulse_at and not self._is_stuck:
                 pulse_at = time.monotonic() + _PULSE_S
                 self._check_pulse()
             if self._agent.exhausted and not self.failure:
                 self.failure = "the NIXL agent has met as many peers as libfabric allows it"
 
     def _check_pulse(self) -> None:
-        if self._agent.take_pulse():
-            self._pulse_is_out = False
-            # A post to a dead peer is retried for ever. Notes get past it, but no transfer does.
-            if all(peer.stranded_at <= self._landed_post_at for peer in self._peers.values()):
-                self._missed_pulses = 0
-        if not self._pulse_is_out:
-            self._agent.send_pulse()
-            self._pulse_is_out = True
+        # A post to a dead peer is retried for ever. Notes get past it, but no later transfer does.
+        stranded = any(peer.stranded_at > self._landed_post_at for peer in self._peers.values())
+        if self._agent.has_pulse() and not stranded:
+            self._missed_pulses = 0
 
     def _take(self, read: Read | None) -> None:
         if read is None:
