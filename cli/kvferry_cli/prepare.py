@@ -1,10 +1,12 @@
 """The command that lets workers start offline, and without compiling."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from kvferry_cli.flags import Model, ServerFlags, WorkerFlags
+from kvferry_cli.topology_flags import TopologyFlags
 from kvferry_common.fleet import Role
 
 
@@ -12,20 +14,29 @@ def prepare(
     model: Model,
     server: ServerFlags,
     worker: WorkerFlags,
+    topology: TopologyFlags,
     role: Annotated[
         Role | None, typer.Option(help="The workers to compile for.", show_default="both")
     ] = None,
 ) -> None:
     """Download a model and compile it for workers with these flags. Prints its folder."""
+    from kvferry_cli.launch.hosts import Hosts
+    from kvferry_cli.launch.placement import size_of
     from kvferry_common.logs import configure_logging
     from kvferry_common.model_files import locate_model
     from kvferry_engine.backends.selection import choose_loader
+    from kvferry_engine.topology import check_size
+    from kvferry_frontend.served_model import ServedModel
 
     configure_logging("prepare")
     files = locate_model(model, server.revision)
-    files.tokenizer_digest()
+    # Whatever would stop a worker should stop this, while there is still a network.
+    ServedModel.load(files, model, server.max_model_len)
     for each in [role] if role else Role:
-        options = worker.engine_options(server, each)
+        size, hosts = size_of(each, worker, topology), Hosts(topology.nnodes or 1)
+        hosts.ranks_each(size)
+        options = replace(worker.engine_options(server, each), tensor_parallel_size=size)
         loader = choose_loader(files, options)
-        loader.compile(loader.layout(options.block_size))
+        check_size(loader.shape, size)
+        loader.compile(loader.layout(options.block_size), hosts.count)
     print(files.folder)

@@ -35,5 +35,5 @@ class KernelsLoader(Loader):
     def load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
         return CpuBackend(self._checkpoint, layout, memory, threads)
 
-    def compile(self, layout: KvLayout) -> None:
+    def compile(self, layout: KvLayout, hosts: int = 1) -> None:
         self.load(layout, memoryview(bytearray(layout.pool_bytes(1))), 1, WHOLE)

@@ -71,5 +71,5 @@ class Loader(ABC):
     def load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
         """`layout` and `memory` hold only the shard's KV heads."""
 
-    def compile(self, layout: KvLayout) -> None:  # noqa: B027 (some have nothing to compile)
+    def compile(self, layout: KvLayout, hosts: int = 1) -> None:  # noqa: B027 (it is optional)
         """Keeps on disk what `load` would have to compile. `layout` is the whole model's."""

@@ -55,7 +55,7 @@ class FixedLoader(LlamaLoader):
         os.environ.setdefault("TORCH_NEURONX_DISABLE_FALLBACK_EXECUTION", "1")
         self._keep_graphs()
 
-    def compile(self, layout: KvLayout) -> None:
+    def compile(self, layout: KvLayout, hosts: int = 1) -> None:
         if self._options.tensor_parallel_size > 1:
             logger.warning("sharded graphs are not compiled ahead: the ranks' first start does it")
             return

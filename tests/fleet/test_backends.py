@@ -1,0 +1,43 @@
+"""Back ends other than the kernels, split over real workers."""
+
+import pytest
+
+from kvferry_common.model_files import locate_model
+from tests.support.cluster import Cluster, run_kvferry
+from tests.support.models import assert_matches_reference, load_reference
+from tests.support.traffic import Stream, new_request
+
+GPT2 = "openai-community/gpt2"
+
+pytestmark = pytest.mark.extended
+
+
+def assert_split_matches_reference(cluster, prefill, decode, folder, tolerance):
+    coordinator = cluster.coordinator([prefill, decode], "--disaggregate=always")
+    greedy = {"temperature": 0, "frequency_penalty": 0}
+    requests = [new_request(length, 6, **greedy) for length in (2, 16, 37, 130)]
+    reference = load_reference(folder)
+    for stream in [Stream(coordinator, request) for request in requests]:
+        ids, logprobs = zip(*stream.result(), strict=True)
+        chosen = [each.logprob for each in logprobs]
+        assert_matches_reference(reference, stream.request.prompt, ids, chosen, tolerance)
+    assert decode["kv_bytes_received"] > 0
+    assert decode["prefill_tokens"] == decode["failed_fetches"] == 0
+
+
+def test_gpt2_is_prepared_and_then_served_offline(tmp_path, monkeypatch):
+    prepared = run_kvferry("prepare", GPT2)
+    folder = locate_model(GPT2, None).folder
+    assert (prepared.returncode, prepared.stdout) == (0, f"{folder}\n"), prepared.stderr
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with Cluster(GPT2, tmp_path) as cluster:
+        workers = [cluster.worker(role, "--kv-blocks=40") for role in ("prefill", "decode")]
+        assert_split_matches_reference(cluster, *workers, folder, 0.002)
+        assert "using --backend transformers" in workers[0].log
+
+
+def test_kv_moves_between_the_pools_of_two_devices(tiny_model, tmp_path):
+    with Cluster(tiny_model, tmp_path) as cluster:
+        flags = "--device=cpu:0", "--dtype=float16", "--kv-blocks=40"
+        workers = [cluster.worker(role, *flags) for role in ("prefill", "decode")]
+        assert_split_matches_reference(cluster, *workers, tiny_model, 0.03)
