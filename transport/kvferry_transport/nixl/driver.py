@@ -1,10 +1,9 @@
 """The one thread that calls the agent, and another that notices when it is stuck."""
 
-import contextlib
 import logging
-import queue
 import threading
 import time
+from collections import deque
 from functools import partial
 
 import zmq
@@ -30,8 +29,10 @@ class Driver:
     def __init__(self, agent: Agent, context: zmq.SyncContext) -> None:
         self.failure: str | None = None
         self._agent = agent
-        self._inbox: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
-        self._connect = partial(Lifeline, context, on_change=partial(self._inbox.put, None))
+        # Not a SimpleQueue: in CPython 3.11, `get` can turn a short timeout into an endless one.
+        self._inbox: deque[Read] = deque()
+        self._wake = threading.Event()
+        self._connect = partial(Lifeline, context, on_change=self._wake.set)
         self._peers: dict[bytes, Peer] = {}
         self._open: set[Read] = set()
         self._lock = threading.Lock()
@@ -40,7 +41,7 @@ class Driver:
         self._is_stuck = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kv-nixl", daemon=True)
-        self._inbox.put(None)
+        self._wake.set()
         self._thread.start()
         threading.Thread(target=self._watch, name="kv-nixl-watch", daemon=True).start()
 
@@ -51,14 +52,15 @@ class Driver:
                 return
             self._open.add(read)
         read.future.add_done_callback(lambda _: self._open.discard(read))
-        self._inbox.put(read)
+        self._inbox.append(read)
+        self._wake.set()
 
     def close(self) -> bool:
         """Returns whether the agent is at rest, and so can be destroyed."""
         with self._lock:
             self._closed.set()
         self._fail_open_reads(_CLOSED)
-        self._inbox.put(None)
+        self._wake.set()
         if self._is_stuck:
             return False
         self._thread.join(_PULSE_S * _MISSED_PULSES)
@@ -75,10 +77,10 @@ class Driver:
     def _drive(self) -> None:
         pulse_at = 0.0
         while not self._closed.is_set():
-            with contextlib.suppress(queue.Empty):
-                self._take(self._inbox.get(timeout=self._pause_s()))
-            while not self._inbox.empty():
-                self._take(self._inbox.get())
+            self._wake.wait(self._pause_s())
+            self._wake.clear()
+            while self._inbox:
+                self._take(self._inbox.popleft())
             for endpoint, peer in list(self._peers.items()):
                 peer.advance()
                 self._landed_post_at = max(self._landed_post_at, peer.landed_post_at)
@@ -97,9 +99,7 @@ class Driver:
         if self._agent.has_pulse() and not stranded:
             self._missed_pulses = 0
 
-    def _take(self, read: Read | None) -> None:
-        if read is None:
-            return
+    def _take(self, read: Read) -> None:
         if read.endpoint not in self._peers:
             endpoint = Endpoint.parse(read.endpoint)
             if endpoint is None or endpoint.fabric != self._agent.fabric:

@@ -84,6 +84,7 @@ class Peer:
                 self._agent.remove(self._remote)
                 self._remote = None
             self._fill_window()
+            self._reap()  # A post may have done the whole copy.
         except TransportError as error:
             self.drop(str(error))
         now = time.monotonic()
@@ -105,8 +106,8 @@ class Peer:
 
     def _grain(self, region: int, spans: list[Span]) -> int | None:
         """The unit in which descriptors are prepared. It soon settles on a block, or a head."""
-        numbers = (number for span in spans for number in span[1:])
-        grain = math.gcd(self._grains.get(region, 0), *numbers)
+        _, sources, targets, lengths = zip(*spans, strict=True)
+        grain = math.gcd(self._grains.get(region, 0), *sources, *targets, *lengths)
         if grain < _FINEST_GRAIN_BYTES:
             return None
         self._grains[region] = grain
