@@ -78,6 +78,11 @@ async def test_a_call_that_is_cut_short_says_so(api, source, model):
         model=MODEL, messages=HELLO, tools=[TOOL], max_tokens=len(source.script) - 6
     )
     assert reply.choices[0].finish_reason == "length"
+    for stop, reason in [("東京", "stop"), ("}\n", "tool_calls")]:
+        reply = await api.chat.completions.create(
+            model=MODEL, messages=HELLO, tools=[TOOL], stop=stop
+        )
+        assert reply.choices[0].finish_reason == reason
     assert ARGUMENTS.startswith(reply.choices[0].message.tool_calls[0].function.arguments[:9])
 
 

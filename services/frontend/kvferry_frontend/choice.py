@@ -102,7 +102,9 @@ class Choice:
             reasoning, text = self._splitter.push(text, last=bool(self.finish_reason))
         if self._tool_parser:
             text, calls = self._tool_parser.push(text, last=bool(self.finish_reason))
-            if self._tool_parser.calls and self.finish_reason is FinishReason.STOP:
+            # Agents run the calls when they see this reason, so half a call must not have it.
+            complete = self._tool_parser.calls and not self._tool_parser.in_arguments
+            if complete and self.finish_reason is FinishReason.STOP:
                 self.finish_reason = FinishReason.TOOL_CALLS
         return Delta(self.index, text, token_ids, scores, self.finish_reason, reasoning, calls)
 

@@ -38,6 +38,8 @@ class ToolParser:
 
     def __init__(self, tool_format: ToolFormat, names: Collection[str]) -> None:
         self.calls = 0
+        self.in_arguments = False
+        """Whether the last call's arguments are still incomplete."""
         self._format = tool_format
         self._names = names
         self._held = ""
@@ -113,11 +115,13 @@ class ToolParser:
         return isinstance(name, str) and bool(name) and self._begin(name, arguments)
 
     def _stream_arguments(self, nesting: "_Nesting") -> _Reader[None]:
+        self.in_arguments = True
         while nesting.depth > 1:
             char = yield
             nesting.push(char)
             so_far = self._deltas.pop() if self._deltas else CallDelta(self.calls - 1, "")
             self._deltas.append(so_far._replace(arguments=so_far.arguments + char))
+        self.in_arguments = False
         while nesting.depth:
             char = yield
             if char == "<" and not nesting.in_string:  # The last brace was forgotten.
