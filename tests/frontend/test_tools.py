@@ -72,6 +72,21 @@ async def test_tool_choice_none_shows_the_tools_but_parses_nothing(api, source, 
     assert "<é>" in prompt_of(model, source.requests[0])
 
 
+async def test_loosely_written_tools_can_be_required(http, source):
+    source.script = [EOS]
+
+    async def status(parameters, strict=False):
+        tool = {"function": {"name": "f", "parameters": parameters, "strict": strict}}
+        body = {"messages": HELLO, "tools": [tool], "tool_choice": "required"}
+        return (await http.post("/v1/chat/completions", json=body)).status_code
+
+    patterns = {"to": {"pattern": r"^(?!\.).+@.+$"}, "pattern": {"pattern": "^regular$"}}
+    assert await status({"properties": patterns}) == 200
+    assert "^regular$" in source.requests[0].sampling.grammar
+    assert await status({"properties": patterns}, strict=True) == 400
+    assert await status({"properties": {}, "required": ["undeclared"]}) == 200
+
+
 async def test_a_call_that_is_cut_short_says_so(api, source, model):
     source.script = says(model, model.tool_format.write("f", ARGUMENTS))
     reply = await api.chat.completions.create(

@@ -1,6 +1,7 @@
 """Writes the grammar that an answer must follow, in llguidance's Lark syntax."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ MAX_SUBSCHEMAS = 10_000
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_TEXT = "/(?s:.*)/"
 _COMPOSING_KEYWORDS = frozenset({"$ref", "allOf", "anyOf", "oneOf", "patternProperties"})
+_LOOK_AROUND_OR_BACK_REFERENCE = re.compile(r"\(\?<?[=!]|\\[1-9]")
 
 
 async def write_grammar(request: GenerationRequest, model: ServedModel, thinking: Thinking) -> str:
@@ -114,8 +116,10 @@ class _Writer:
         if not tool.strict and not self._must_call:
             return self._json({"type": "object"}, lenient=False)
         schema = {"type": "object", **(tool.parameters or {"properties": {}})}
-        if "properties" in schema and _COMPOSING_KEYWORDS.isdisjoint(schema):
+        if _names_all_properties(schema):
             schema.setdefault("additionalProperties", False)  # A function takes no others.
+        if not tool.strict:
+            schema = _without_irregular_patterns(schema)
         return self._json(schema, lenient=not tool.strict)
 
     def _json(self, schema: Mapping[str, Any], *, lenient: bool) -> str:
@@ -148,6 +152,27 @@ class _Writer:
 def _literal(value: object) -> str:
     # Lark's strings are JSON's, except that DEL has to be escaped too.
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("\x7f", r"\u007f")
+
+
+def _names_all_properties(schema: Mapping[str, Any]) -> bool:
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return False
+    declared = all(isinstance(name, str) and name in properties for name in required)
+    return declared and _COMPOSING_KEYWORDS.isdisjoint(schema)
+
+
+def _without_irregular_patterns(value: Any) -> Any:
+    """llguidance refuses them even when lenient, and schema generators often write them."""
+    if isinstance(value, list):
+        return list(map(_without_irregular_patterns, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {key: _without_irregular_patterns(each) for key, each in value.items()}
+    pattern = kept.get("pattern")
+    if isinstance(pattern, str) and _LOOK_AROUND_OR_BACK_REFERENCE.search(pattern):
+        del kept["pattern"]
+    return kept
 
 
 def _count_subschemas(value: object) -> int:
