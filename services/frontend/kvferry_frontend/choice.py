@@ -32,6 +32,11 @@ class Delta(NamedTuple):
     echo: Echo | None = None
     """In a choice's first delta, whose text then begins with the echo's."""
 
+    @property
+    def scores_prompt(self) -> bool:
+        """If so, writing it out takes too long for the event loop."""
+        return self.echo is not None and bool(self.echo.logprobs)
+
 
 class Choice:
     def __init__(

@@ -31,7 +31,7 @@ class Answer(ABC):
     def __init__(self, request_id: str, model: ServedModel, body: Body) -> None:
         self._vocabulary = model.vocabulary
         self._with_token_ids = body.return_token_ids
-        self._with_logprobs = body.logprobs is not None and body.logprobs is not False
+        self.with_logprobs = body.logprobs is not None and body.logprobs is not False
         self._head = {
             "id": f"{self._id_prefix}-{request_id}",
             "object": self._chunk_object,
@@ -55,19 +55,19 @@ class Answer(ABC):
         by_choice: dict[int, list[Delta]] = {}
         for delta in deltas:
             by_choice.setdefault(delta.choice, []).append(delta)
-        joined = [_join(by_choice[index]) for index in sorted(by_choice)]
-        choices = [self._choice(delta, self._whole_text(delta)) for delta in joined]
-        whole = {**self._head, "object": self._whole_object, "choices": choices}
-        whole["usage"] = _usage(usage)
+        joined = (_join(by_choice[index]) for index in sorted(by_choice))
+        # One at a time, since the encoder holds the GIL until it returns.
+        choices = ",".join(to_json(self._choice(each, self._whole_text(each))) for each in joined)
+        rest = {**self._head, "object": self._whole_object, "usage": _usage(usage)}
         if any(tickets):
-            whole["kv_transfer_params"] = write_params(tickets)
-        return to_json(whole)
+            rest["kv_transfer_params"] = write_params(tickets)
+        return f'{to_json(rest).removesuffix("}")},"choices":[{choices}]}}'
 
     def _choice(self, delta: Delta, text: Json) -> Json:
         choice = {
             "index": delta.choice,
             **text,
-            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
+            "logprobs": self._logprobs(delta) if self.with_logprobs else None,
             "finish_reason": delta.finish_reason,
         }
         if self._with_token_ids:

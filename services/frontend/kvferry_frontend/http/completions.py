@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -75,14 +75,20 @@ async def _collect(job: Job, body: Body, answer: Answer) -> str:
         deltas.append(delta)
 
     await job.run(body.to_request(), keep, deadline=None)
+    if answer.with_logprobs:  # They can take seconds to write out.
+        return await asyncio.to_thread(answer.whole, deltas, job.usage, job.tickets)
     return answer.whole(deltas, job.usage, job.tickets)
 
 
 async def _stream(job: Job, body: Body, answer: Answer, events: EventStream) -> None:
     counts_along = body.continuous_usage
 
-    def send(delta: Delta) -> Awaitable[None]:
-        return events.send(answer.chunk(delta, job.usage if counts_along else None))
+    async def send(delta: Delta) -> None:
+        usage = job.usage if counts_along else None
+        if delta.scores_prompt:
+            await events.send(await asyncio.to_thread(answer.chunk, delta, usage))
+        else:
+            await events.send(answer.chunk(delta, usage))
 
     with _in_background(events.keep_alive()):
         await job.run(body.to_request(), send, deadline=None)

@@ -48,7 +48,10 @@ class _GenerationServicer:
 
         async def emit(delta: Delta) -> None:
             nonlocal finished
-            response = to_response(delta)
+            if delta.scores_prompt:
+                response = await asyncio.to_thread(to_response, delta)
+            else:
+                response = to_response(delta)
             if delta.finish_reason and (finished := finished + 1) == len(job.choices):
                 response.usage.CopyFrom(generation_pb2.Usage(**job.usage._asdict()))
             try:
