@@ -19,6 +19,8 @@ class LogitsProcessor:
         self._constraint = constraint
         self._sampling = sampling
         self._prompt_length = prompt_length
+        self._biased_ids = np.fromiter(sampling.logit_bias, np.int64)
+        self._biases = np.fromiter(sampling.logit_bias.values(), np.float64)
         self._read = 0
         self._present: set[int] = set()
         self._generated: Counter[int] = Counter()
@@ -34,7 +36,7 @@ class LogitsProcessor:
         self._read = len(tokens)
 
         if sampling.logit_bias:
-            logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+            logits[self._biased_ids] += self._biases
         if (penalty := sampling.repetition_penalty) != 1:
             ids = np.fromiter(self._present, np.int64)
             logits[ids] = np.where(logits[ids] > 0, logits[ids] / penalty, logits[ids] * penalty)
