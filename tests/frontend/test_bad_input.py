@@ -31,6 +31,7 @@ BAD_VALUES = [
     (COMPLETIONS, "max_tokens", 0, "at least 1"),
     (COMPLETIONS, "max_tokens", CONTEXT, f"at most {CONTEXT - 1}"),
     (COMPLETIONS, "max_tokens", "5", "integer"),
+    (COMPLETIONS, "max_tokens", 5.5, "integer"),
     (COMPLETIONS, "min_tokens", CONTEXT, "between 0 and"),
     (COMPLETIONS, "temperature", -1, "at least 0"),
     (COMPLETIONS, "temperature", math.nan, "finite"),
@@ -106,6 +107,22 @@ async def test_bad_values(http, source, stream):
 async def test_unsupported_fields_may_ask_for_nothing(http):
     idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "echo": False}
     assert (await http.post(CHAT, json={"messages": HELLO, **idle})).status_code == 200
+
+
+async def test_a_whole_number_may_be_written_as_a_float(http, source):
+    body = {"messages": HELLO, "max_tokens": 1.0, "top_k": 40.0, "seed": 7.0, "n": 1.0}
+    assert (await http.post(CHAT, json=body)).status_code == 200
+    sampling = source.requests[0].sampling
+    assert repr((sampling.max_tokens, sampling.top_k, sampling.seed)) == "(1, 40, 7)"
+
+
+async def test_a_long_list_of_tokens_counts_once_for_each_choice(http):
+    lists = {"logit_bias": dict.fromkeys(range(4096), -1), "stop_token_ids": list(range(4096))}
+    for field, tokens in lists.items():
+        body = {"prompt": ["x", "y"], "max_tokens": 1, field: tokens}
+        assert (await http.post(COMPLETIONS, json=body)).status_code == 200
+        error = (await http.post(COMPLETIONS, json=body | {"n": 64})).json()["error"]
+        assert f"{field} may hold at most 2048 token ids" in error["message"]
 
 
 async def test_bodies_that_are_not_a_json_object(http):

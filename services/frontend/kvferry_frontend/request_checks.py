@@ -10,6 +10,8 @@ from kvferry_frontend.text.stop_strings import check_stop_strings
 
 MAX_CHOICES = 128
 MAX_CACHE_SALT_CHARS = 1024
+MAX_LISTED_TOKENS = 1 << 18
+"""Over all choices, since the event loop copies the list for each. A whole vocabulary fits."""
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
@@ -33,12 +35,25 @@ def check_request(request: GenerationRequest) -> None:
             f"cache_salt may have at most {MAX_CACHE_SALT_CHARS} characters", "cache_salt"
         )
     check_stop_strings(request.stop)
+    _check_listed_tokens(request)
     if isinstance(chat := request.prompts[0], Chat):
         if request.echo:
             raise InvalidRequestError("echo is not supported in a chat; leave it out", "echo")
         _check_tools(chat.tools, request.tool_choice)
     else:
         _check_tools((), request.tool_choice)
+
+
+def _check_listed_tokens(request: GenerationRequest) -> None:
+    choices = len(request.prompts) * request.n
+    biases = request.settings.get("logit_bias", ())
+    for field, tokens in (("logit_bias", biases), ("stop_token_ids", request.stop_token_ids)):
+        if len(tokens) * choices > MAX_LISTED_TOKENS:
+            raise InvalidRequestError(
+                f"{field} may hold at most {MAX_LISTED_TOKENS // choices} token ids "
+                f"when there are {choices} choices, not {len(tokens)}",
+                field,
+            )
 
 
 def _check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:

@@ -12,7 +12,7 @@ from kvferry_common.tokens import Lending
 from kvferry_frontend.http.conversation import BodyMessage, ConversationBody, messages_field
 from kvferry_frontend.http.kv_transfer import read_tickets, wants_tickets
 from kvferry_frontend.http.output_formats import FormatBody
-from kvferry_frontend.http.parsing import List, Strict
+from kvferry_frontend.http.parsing import Integer, List, Strict
 from kvferry_frontend.request import (
     SAMPLING_SETTINGS,
     FieldNames,
@@ -58,20 +58,20 @@ class Body(FormatBody):
         "tools": ([],),
     }
 
-    n: int | None = None
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    min_tokens: int | None = None
+    n: Integer | None = None
+    max_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = None
+    min_tokens: Integer | None = None
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: Integer | None = None
     top_p: float | None = None
     min_p: float | None = None
-    seed: int | None = None
+    seed: Integer | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, Any] | None = None
-    logprobs: int | None = None
+    logprobs: Integer | None = None
     stop: str | List[str] | None = Field(None, description="a string or a list of strings")
     stop_token_ids: List[int] | None = None
     include_stop_str_in_output: bool | None = None
@@ -165,7 +165,7 @@ class _NamedTool(Strict):
 class ChatBody(Body, ConversationBody):
     messages: List[BodyMessage] = messages_field()
     logprobs: bool | None = None
-    top_logprobs: int | None = Field(
+    top_logprobs: Integer | None = Field(
         None, ge=0, le=MAX_LOGPROBS, description=f"an integer between 0 and {MAX_LOGPROBS}"
     )
     tool_choice: Literal["none", "auto", "required"] | _NamedTool | None = Field(

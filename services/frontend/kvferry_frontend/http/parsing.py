@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from starlette.types import Receive
 
 from kvferry_common.errors import InvalidRequestError
@@ -13,6 +13,14 @@ from kvferry_frontend.request_size import check_request_size
 _T = TypeVar("_T")
 # One error for each item of a long list would take seconds to build.
 List = Annotated[list[_T], Field(fail_fast=True)]
+
+
+def _whole_as_int(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole_as_int)]
+"""JSON has one type of number, and clients that keep settings as floats write 40 as 40.0."""
 
 
 class Strict(BaseModel):
