@@ -1,12 +1,13 @@
 """Real workers of different sizes hand KV to each other. The model has 4 heads and 2 KV heads."""
 
+import psutil
 import pytest
 
 from tests.support.cluster import run_kvferry
 from tests.support.fabrics import Kind
 from tests.support.models import load_reference, smollm2_folder
 from tests.support.traffic import Stream
-from tests.topology.sharded import PATIENT, assert_right, greedy, hand_over, ranks_of
+from tests.topology.sharded import PATIENT, assert_gone, assert_right, greedy, hand_over, ranks_of
 
 pytestmark = pytest.mark.extended
 
@@ -48,7 +49,7 @@ def test_two_sharded_streams_share_one_pool(workers, reference):
     shared.wait_until_clean()
 
 
-def test_smollm2_goes_from_three_ranks_to_one(cluster):
+def test_smollm2_goes_from_three_ranks_to_one_and_none_outlives_rank_0(cluster):
     model = smollm2_folder()
     flags = (PATIENT, "--kv-blocks=16")
     source = cluster.worker("prefill", *flags, "--tensor-parallel-size=3", model=model)
@@ -57,6 +58,12 @@ def test_smollm2_goes_from_three_ranks_to_one(cluster):
     answer, size_bytes = hand_over(source, reader, request)
     assert_right(load_reference(model), request, answer)
     assert size_bytes == 3 * (3 * 30 * 16 * 2 * 64 * 2)
+
+    _, frozen = ranks = ranks_of(source)
+    if psutil.LINUX:
+        frozen.suspend()
+    source.kill()
+    assert_gone(ranks)
 
 
 def test_nixl_moves_heads_between_pools_on_devices(cluster, reference):

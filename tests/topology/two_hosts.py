@@ -27,6 +27,10 @@ def run(cluster):
         return cluster.worker(role, *flags, prefix=prefix, env=SECRET, **faults)
 
     spanning = ("--tensor-parallel-size=2", "--nnodes=2", f"--master-addr={first}")
+    unguarded = cluster.worker("prefill", *spanning, "--node-rank=0", prefix=on_first)
+    assert unguarded.process.wait(120) == 1
+    assert "could join as a rank" in unguarded.log
+
     follower = start("prefill", second, on_second, *spanning, "--node-rank=1")
     leader = start("prefill", first, on_first, *spanning, "--node-rank=0", step_s=0.05)
     decode = start("decode", third, on_third)
