@@ -84,6 +84,7 @@ def test_a_fleet_that_falls_behind_fails_however_patient_the_targets():
         (["--max-ttft-ms=200"], "100% of the requests take too long to their first token (265 to"),
         (["--max-tpot-ms=9"], "take too long for each token (10 to"),
         (["--prompt-tokens=5000"], "longer than the 4,096 tokens"),
+        (["--link-gbps=1", "--max-itl-ms=50", "--max-workers=4"], "too long for the second token"),
         (["--rate=20", "--max-workers=3"], "No fleet within --max-workers 3"),
     ],
 )

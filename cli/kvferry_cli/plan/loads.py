@@ -122,7 +122,7 @@ class Sizing:
         first = bisect.bisect_left(times, offset_s)
         end = bisect.bisect(times, offset_s + span_s + 2 * margin_s)
         kept = tuple(each._replace(at_s=each.at_s - offset_s) for each in arrivals[first:end])
-        share = 1.5 * _BUDGET_S * self.effort / sum(map(self._cost_s, sizes[first:end]))
+        share = _BUDGET_S * self.effort / sum(map(self._cost_s, sizes[first:end]))
         return Load(Workload(arrivals=kept), share, span_s + 2 * margin_s, margin_s, offset_s)
 
     def _scale(self, sizes: Sequence[Size]) -> tuple[float, float]:

@@ -24,7 +24,7 @@ class SimulatedMember(WorkerView):
         self.worker = worker
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2048)
 def _tokens_of(
     prompt: tuple[Segment, ...], output_tokens: int, block_size: int
 ) -> tuple[list[int], HashChain]:

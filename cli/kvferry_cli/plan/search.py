@@ -70,7 +70,7 @@ class Search:
             misses = trials.of(prefill, decode, complete=False).misses
             # A refusal can come from either role's queue.
             for_prefill = misses[Miss.FIRST_TOKEN] + misses[Miss.REFUSED]
-            for_decode = misses[Miss.GAP] + misses[Miss.PACE] + misses[Miss.REFUSED]
+            for_decode = misses.total() - misses[Miss.FIRST_TOKEN] - misses[Miss.TOO_LONG]
             if prefill == decode == most:
                 return prefill, decode
             grows_prefill = prefill < most and (3 * for_prefill >= for_decode or decode == most)

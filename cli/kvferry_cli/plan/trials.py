@@ -23,6 +23,7 @@ class Miss(StrEnum):
     TOO_LONG = "are too long for a worker"
     REFUSED = "are refused, with every queue full"
     FIRST_TOKEN = "wait too long for the first token"
+    HANDOFF = "wait too long for the second token, which needs their KV and room on a decoder"
     GAP = "have too long a gap between tokens"
     PACE = "take too long for each token"
 
@@ -111,7 +112,7 @@ class Trials:
         judged = [each for each in run.requests if load.is_judged(each.sent_s)]
         if spare < 0:  # Those that had only just been sent have missed nothing.
             judged = [each for each in judged if each.chunk_times_s or each.error]
-        misses = Counter(miss for each in judged if (miss := self._miss(each)))
+        misses = Counter(miss for each in judged if (miss := self._miss(each, fleet)))
         met = 1 - misses.total() / max(1, len(judged))
         duration_s = load.until_s - 2 * load.margin_s if load.until_s else run.duration_s
         run = Run(str(fleet), 0, max(duration_s, 1e-9) * share, 0.0, judged)
@@ -122,16 +123,18 @@ class Trials:
         passed = spare >= 0 and met >= self.attainment - 1e-9 and not behind
         return Trial(fleet, simulated, run, self.targets, misses, met, passed, behind, spare >= 0)
 
-    def _miss(self, record: Record) -> Miss | None:
+    def _miss(self, record: Record, fleet: Fleet) -> Miss | None:
         if record.error:
             return Miss.REFUSED if record.error == REFUSED else Miss.TOO_LONG
         if self.targets.are_met_by(record) or _was_cut_in_time(record, self.targets):
             return None
         if not LatencyTargets(ttft_ms=self.targets.ttft_ms).are_met_by(record):
             return Miss.FIRST_TOKEN
-        return (
-            Miss.PACE if LatencyTargets(itl_ms=self.targets.itl_ms).are_met_by(record) else Miss.GAP
-        )
+        if LatencyTargets(itl_ms=self.targets.itl_ms).are_met_by(record):
+            return Miss.PACE
+        later_gap_s = max(record.gaps_s[1:], default=0)
+        only_first = 1000 * later_gap_s <= (self.targets.itl_ms or math.inf)
+        return Miss.HANDOFF if fleet.prefill and only_first else Miss.GAP
 
 
 def _was_cut_in_time(record: Record, targets: LatencyTargets) -> bool:

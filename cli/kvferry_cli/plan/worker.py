@@ -62,6 +62,7 @@ class SimulatedWorker:
         self._times = times
         self._jobs: dict[Sequence, Job] = {}
         self._changed = env.event()
+        self._job_added = env.event()
         self._job_ended = env.event()
         self._running: tuple[Step, list[float]] | None = None
         self._promised_blocks = 0
@@ -74,6 +75,7 @@ class SimulatedWorker:
     def add(self, sequence: Sequence, token_times: list[float]) -> Job:
         self._jobs[sequence] = job = Job(self._env, sequence, token_times)
         self.scheduler.add(sequence)
+        _fire(self._job_added)
         _fire(self._changed)
         return job
 
@@ -119,6 +121,12 @@ class SimulatedWorker:
                 status = load_of(self.scheduler)
                 status.role, status.state = self.role, State.READY
                 deliver(reports.next(status, None))
+                if not (status.running or status.pinned_blocks):
+                    # An idle worker's heartbeats say nothing, and a sparse trace has millions.
+                    reported_at = env.now
+                    self._job_added = env.event()
+                    yield self._job_added
+                    wait_s = HEARTBEAT_S - (env.now - reported_at - wait_s) % HEARTBEAT_S
                 heartbeat = env.timeout(wait_s)
                 yield env.timeout(min(wait_s, reports.min_interval_s))
                 yield heartbeat | self._job_ended

@@ -1,6 +1,8 @@
 """Finds the workers behind the given names, and watches each for as long as it answers."""
 
 import asyncio
+import contextlib
+import ipaddress
 import itertools
 import logging
 import socket
@@ -199,5 +201,7 @@ class Membership:
 
 
 async def _look_up(host: str) -> Iterable[str]:
+    with contextlib.suppress(ValueError):  # A long list of addresses needs no threads.
+        return [str(ipaddress.ip_address(host))]
     records = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
     return [str(record[4][0]) for record in records]

@@ -1,5 +1,6 @@
 """Finds who holds a prefix, in time that depends on the prompt and not on the fleet."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from random import Random
 from typing import Generic, TypeVar
@@ -72,5 +73,6 @@ class PrefixIndex(Generic[Holder]):
                 del self._holders[block_hash]
 
     def look_up(self, hashes: Sequence[bytes], block_size: int) -> Hits[Holder]:
-        found = enumerate(map(self._holders.get, hashes), 1)
-        return Hits([(blocks * block_size, holders) for blocks, holders in found if holders][::-1])
+        holders = self._holders
+        found = itertools.compress(itertools.count(), map(holders.__contains__, hashes))
+        return Hits([((each + 1) * block_size, holders[hashes[each]]) for each in found][::-1])
