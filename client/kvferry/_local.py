@@ -128,6 +128,8 @@ def _argument(name: str, value: object) -> str:
     flag = name.replace("_", "-")
     if isinstance(value, bool):
         return f"--{flag}" if value else f"--no-{flag}"
+    if isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
     return f"--{flag}={value}"
 
 

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import kvferry
+from kvferry._local import _argument
 from tests.support.cluster import until
 
 FORKS_AND_WAITS = """
@@ -87,3 +88,7 @@ def test_a_failed_start_names_its_cause(tiny_model, model, flags, cause):
 def test_it_cannot_be_made_public():
     with pytest.raises(ValueError, match="takes no --host"), kvferry.local("m", host="0.0.0.0"):
         pass
+
+
+def test_a_list_is_passed_as_serve_reads_one():
+    assert _argument("context_buckets", [128, 512]) == "--context-buckets=128,512"
