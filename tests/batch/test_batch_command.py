@@ -77,3 +77,19 @@ def test_runs_that_are_killed_add_up_to_an_undisturbed_one(tiny_model, tmp_path)
     assert list(errors(output)) == [41]
     run_kvferry(*command, "-o", tmp_path / "undisturbed", *flags)
     assert answers(output) == answers(tmp_path / "undisturbed")
+
+
+@pytest.mark.extended
+def test_a_private_cluster_that_dies_is_not_waited_for(tiny_model, tmp_path):
+    lines = [request(str(n), max_tokens=200, ignore_eos=True) for n in range(1000)]
+    source, output = write_lines(tmp_path / "in", lines), tmp_path / "out"
+    command = [sys.executable, "-m", "kvferry_cli", "batch", "-i", source, "-o", output]
+    command += ["--model", tiny_model, "--concurrency=1", "--max-wait=60", "--", "--threads=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        until(lambda: output.exists() and output.stat().st_size, 240)
+        (serve,) = psutil.Process(process.pid).children()
+        serve.kill()
+        assert "the private cluster is gone" in process.stderr.read()
+    assert process.returncode == 2
+    assert answers(output)
+    assert not errors(output)

@@ -1,6 +1,8 @@
 """A server that is busy, broken, away or locked."""
 
 import asyncio
+import math
+import resource
 import socket
 from contextlib import asynccontextmanager
 
@@ -43,6 +45,27 @@ async def test_no_more_than_the_concurrency_are_sent_at_once(batch, source):
     held.set()
     assert await running == 0
     assert (max(most), len(most)) == (3, 8)
+
+
+async def test_the_limit_on_open_files_is_raised_to_fit(batch, monkeypatch):
+    limits = [10, 1000]  # Real ones would bind the whole test process.
+
+    def set_limits(_, wanted):
+        if wanted[0] > limits[1]:
+            raise ValueError("current limit exceeds maximum limit")
+        limits[:] = wanted
+
+    monkeypatch.setattr(resource, "getrlimit", lambda _: tuple(limits))
+    monkeypatch.setattr(resource, "setrlimit", set_limits)
+    lines = [request(str(n)) for n in range(1000)]
+    assert await batch.run(lines[:20], concurrency=1000) == 0
+    assert limits[0] > 20
+    with pytest.raises(BatchError, match=r"980 requests at once .* lower --concurrency"):
+        await batch.run(lines, concurrency=1000)
+
+
+async def test_the_timeout_may_be_endless(batch):
+    assert await batch.run([request("a")], timeout_s=math.inf) == 0
 
 
 async def test_a_full_queue_uses_up_no_attempts(batch, source, monkeypatch):

@@ -1,6 +1,7 @@
 """One run, from the files to the server and back."""
 
 import asyncio
+import resource
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, closing
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from kvferry_cli.batch.server import Server
 from kvferry_cli.batch.target import Target
 
 _SYNC_INTERVAL_S = 1.0
+_SPARE_FILES = 128
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,27 @@ def run_batch(
             for bad_line in left.bad_lines():
                 keep(records.rejection(bad_line))
             if left.unsent_count:
+                _allow_connections(min(pace.concurrency, left.unsent_count))
                 with target as entered:
                     asyncio.run(_send(left.unsent(), entered, pace, keep, results, progress))
         finally:
             progress.stop()
             progress.say(f"{output}: {progress.summary()}")
         return progress.failed
+
+
+def _allow_connections(count: int) -> None:
+    """A shell often allows only 1,024 open files. A private cluster inherits the new limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = count + _SPARE_FILES
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+        except (ValueError, OSError):
+            raise BatchError(
+                f"{count:,} requests at once need {needed:,} open files, more than `ulimit -Hn` "
+                "allows; lower --concurrency"
+            ) from None
 
 
 async def _send(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import time
 from http import HTTPStatus
@@ -59,6 +60,8 @@ class Server:
                 status = await self._probe("/health")
                 self.trouble = None if status < 500 else f"/health answers {status}"
             except _NO_ANSWER as error:
+                if isinstance(error, aiohttp.ClientConnectorError) and not self._target.may_restart:
+                    raise BatchError("the private cluster is gone; run the command again") from None
                 self.trouble = _describe(error)
             if self.trouble is None:
                 healthy_at = time.monotonic()
@@ -113,7 +116,7 @@ class Server:
             data=body,
             headers=headers,
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(timeout_s),
+            timeout=aiohttp.ClientTimeout(timeout_s if math.isfinite(timeout_s) else None),
             server_hostname=self._target.peer_name,
         ) as response:
             return response, await response.read()

@@ -21,6 +21,7 @@ class Target:
     keys: Keyring
     tls: ssl.SSLContext | None = None
     peer_name: str | None = None
+    may_restart: bool = True
 
 
 def running_server(url: str, flags: ConnectionFlags) -> Target:
@@ -45,7 +46,7 @@ def private_cluster(model: str, serve_flags: list[str], console: Console) -> Ite
                 client = stack.enter_context(kvferry.local(model, "--prefill=0", *serve_flags))
         except (kvferry.KvferryError, ValueError) as error:
             raise BatchError(str(error)) from error
-        yield Target(_root_of(client.base_url), Keyring(given=[client.api_key]))
+        yield Target(_root_of(client.base_url), Keyring(given=[client.api_key]), may_restart=False)
 
 
 def _root_of(url: str) -> str:
