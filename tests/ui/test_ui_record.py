@@ -40,10 +40,11 @@ def finish(recorder, name, outcome="ok", waited_s=0):
 async def test_a_flood_pushes_out_neither_the_slow_nor_the_failed_nor_the_open():
     recorder = Recorder()
     recorder.begin("open", Log())
-    finish(recorder, "slow", waited_s=100)
+    for _ in range(NOTABLE):  # So that the failed one is not kept for being slow.
+        finish(recorder, "slow", waited_s=100)
     finish(recorder, "failed", "unavailable")
     for number in range(3 * RECENT):
-        finish(recorder, str(number))
+        finish(recorder, str(number), "resource_exhausted" if number % 2 else "ok")
     kept = [each.request_id for each in recorder.timelines()]
     assert {"open", "slow", "failed"} < set(kept)
     assert kept[0] == str(3 * RECENT - 1)

@@ -20,6 +20,8 @@ class Stage(StrEnum):
 
 
 _DISTURBANCES = {Stage.MIGRATION, Stage.FAILOVER, Stage.RECOMPUTE}
+_ORDINARY_OUTCOMES = {"running", "ok", "closed", "resource_exhausted"}
+"""A full fleet refuses so many that they would push every real failure out of the record."""
 
 
 class Phase(NamedTuple):
@@ -55,12 +57,9 @@ class Timeline:
         return self.elapsed_s if self.first_token_s is None else self.first_token_s
 
     @property
-    def failed(self) -> bool:
-        return self.outcome not in ("running", "ok", "closed")
-
-    @property
     def disturbed(self) -> bool:
-        return self.failed or any(phase.stage in _DISTURBANCES for phase in self.phases)
+        failed = self.outcome not in _ORDINARY_OUTCOMES
+        return failed or any(phase.stage in _DISTURBANCES for phase in self.phases)
 
     def enter(self, stage: Stage, worker: str) -> None:
         last = self.phases[-1]

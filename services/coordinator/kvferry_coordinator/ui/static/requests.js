@@ -7,7 +7,7 @@ import { changeQuery, query } from "./query.js";
 const STAGES = {
   queue: "Waiting for a worker, and for room on it",
   prefill: "Computing the prompt, or waiting for its turn to",
-  fetch: "Waiting for KV from another worker",
+  fetch: "Waiting for room on this worker, and for KV from another",
   decode: "Generating",
   migration: "Paused while it moves to another worker",
   failover: "Its worker failed",
