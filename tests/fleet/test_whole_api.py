@@ -191,6 +191,23 @@ def test_choices_hold_one_copy_of_the_prompt(split, workers):
     until(lambda: not decode["running"])
 
 
+@pytest.mark.parametrize("mode", ["always", "auto", "never"])
+def test_choices_share_one_copy_among_several_decoders(shared_cluster, workers, solo, mode):
+    fleet = [*workers, solo]
+    coordinator = shared_cluster.coordinator(fleet, f"--disaggregate={mode}")
+
+    def total(field):
+        return sum(worker[field] for worker in fleet)
+
+    computed, received = total("prefill_tokens"), total("kv_bytes_received")
+    coordinator.client.generate(new_request(800, 0).prompt, n=6, max_tokens=100, ignore_eos=True)
+    coordinator.close()
+    block_bytes = 2 * 2 * 2 * 16 * 16 * 2  # Layers, heads, K and V, tokens, head size, float16.
+    moved_blocks = (total("kv_bytes_received") - received) / block_bytes
+    assert total("prefill_tokens") - computed <= 800 + 5 * 16
+    assert (moved_blocks == 0) if mode == "never" else (50 <= moved_blocks <= 50 + 5)
+
+
 def test_streams_equal_the_whole_across_the_seam(api, solo):
     """The two requests at a time share an id, which nothing may be keyed on."""
     prompts = [new_request(40, 0).prompt for _ in range(2)]

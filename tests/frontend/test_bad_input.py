@@ -184,6 +184,7 @@ async def test_a_failure_after_it_is_an_event(api, source):
 async def test_one_failed_choice_ends_the_others(http, source):
     source.script = lambda request: [
         100,
+        101,
         OverloadedError("full") if request.sampling.choice == 2 else asyncio.Event(),
     ]
     assert (await http.post(COMPLETIONS, json={"prompt": "x", "n": 3})).status_code == 429

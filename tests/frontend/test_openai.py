@@ -142,13 +142,13 @@ async def test_choices_are_ordered_by_prompt_and_share_a_seed(api, source):
     assert reply.usage.prompt_tokens_details.cached_tokens == 2
 
 
-async def test_further_choices_start_once_their_prompt_is_prefilled(api, source):
-    prefill, decode = asyncio.Event(), asyncio.Event()
-    source.script = [prefill, 100, decode, EOS]
+async def test_further_choices_start_once_the_first_is_decoding(api, source):
+    handoff, decode = asyncio.Event(), asyncio.Event()
+    source.script = [100, handoff, 101, decode, EOS]
     reply = asyncio.create_task(api.completions.create(model=MODEL, prompt=[[5], [6]], n=3))
     await until(lambda: source.open >= 2)
     assert [request.sampling.choice for request in source.requests] == [0, 0]
-    prefill.set()
+    handoff.set()
     await until(lambda: source.open == 6)
     decode.set()
     assert len((await reply).choices) == 6

@@ -23,6 +23,8 @@ _FETCHES_PER_PREFILL = 50
 _STREAM_COST = 256
 """Of sharing every step of an answer with one more stream."""
 _NO_ROOM_COST = 1_000_000
+_SECOND_COPY_COST = _NO_ROOM_COST // 2
+"""A request's choices stay together on one copy of their prompt, for as long as they fit."""
 _MOVES_PER_WAVE = 16
 """Streams leave in waves, so that none is paused while its last copy queues behind a bulk one."""
 
@@ -164,6 +166,9 @@ class Router:
             crowding = decoder.streams * _STREAM_COST
             crowding += 0 if decoder.has_room_for(sequence) else _NO_ROOM_COST
             cached = shortlist.cached.get(decoder, 0)
+            lacking = length - max(cached, shortlist.expected.get(decoder, 0))
+            if sequence.follows and lacking > decoder.fingerprint.block_size:
+                crowding += _SECOND_COPY_COST
             harmless = length - cached <= _HARMLESS_PREFILL_TOKENS
             splits = mode is Disaggregate.ALWAYS or (mode is Disaggregate.AUTO and not harmless)
             for cost, route in starts if splits else ():
@@ -172,7 +177,6 @@ class Router:
                 if sequence.remaining == 1:
                     yield cost, route
                 else:
-                    lacking = length - max(cached, shortlist.expected.get(decoder, 0))
                     cost += crowding + lacking // _FETCHES_PER_PREFILL
                     yield cost, Route(route.worker, route.prefill_tokens, route.cache_peer, decoder)
                 break

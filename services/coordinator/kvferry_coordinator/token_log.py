@@ -15,7 +15,8 @@ class TokenLog:
     def __init__(self, request: SequenceRequest) -> None:
         longest = len(request.prompt) + request.sampling.max_tokens
         self.tokens = [*request.prompt, *request.generated]
-        self.sequence = SequenceView(self.tokens, longest, request.cache_salt)
+        follows = request.sampling.choice > 0
+        self.sequence = SequenceView(self.tokens, longest, request.cache_salt, follows=follows)
         self.unread = TokenQueue()
         self.finished = False
         self._request = request

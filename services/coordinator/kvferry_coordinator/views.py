@@ -20,6 +20,8 @@ class SequenceView:
     cache_salt: str = ""
     fingerprint: worker_pb2.Fingerprint | None = None
     """Set by the first token. From then on only workers with the same may continue."""
+    follows: bool = False
+    """Whether it is a later choice, whose prompt is already with the first one's decoder."""
     chains: dict[int, HashChain] = field(default_factory=dict)
     """By block size."""
     _hashes: dict[int, list[bytes]] = field(default_factory=dict)
@@ -90,9 +92,13 @@ class WorkerView:
         if len(self.placements) + self._foreign >= self.description.batch_sequences:
             return False
         arriving = [each.sequence for each in self.placements if each.movable_from is None]
-        tokens = sum(len(each.tokens) for each in [sequence, *arriving])
+        block_size = self.fingerprint.block_size
+        tokens = sum(
+            block_size if each.follows and not each.fingerprint else len(each.tokens)
+            for each in [sequence, *arriving]
+        )
         free_blocks = self.status.total_blocks - self.status.pinned_blocks
-        return tokens // self.fingerprint.block_size + self.streams < free_blocks
+        return tokens // block_size + self.streams < free_blocks
 
     def suits(self, sequence: SequenceView) -> bool:
         fits = sequence.longest <= self.description.max_sequence_tokens

@@ -76,7 +76,7 @@ class Job:
         self, choice: Choice, prefilled: asyncio.Event, emit: Emit, deadline: float | None
     ) -> None:
         if choice.sequence.sampling.choice:
-            # By then the prompt is in the prefix cache, so it is computed once for all choices.
+            # By the first choice's second token, the worker that decodes it has the prompt cached.
             await prefilled.wait()
         previous: float | None = None
         async with aclosing(self._source.generate(choice.sequence, deadline)) as batches:
@@ -84,11 +84,13 @@ class Job:
                 now = time.monotonic()
                 if previous is None:
                     self._report.first_token()
-                    prefilled.set()
                 else:
                     token_gaps.record(now - previous)
                 previous = now
-                await emit(choice.advance(batch))
+                delta = choice.advance(batch)
+                if choice.completion_tokens > 1 or choice.finish_reason:
+                    prefilled.set()
+                await emit(delta)
                 if choice.cut_short:
                     break
         if choice.finish_reason is None:
