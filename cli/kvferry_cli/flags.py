@@ -90,7 +90,8 @@ class WorkerFlags:
         EngineOptions.dtype
     )
     threads: Annotated[
-        int | None, _flag("Worker", "For each worker.", min=1, max=1024, show_default="its cores")
+        int | None,
+        _flag("Worker", "For each rank and stream.", min=1, max=1024, show_default="its cores"),
     ] = None
     max_num_seqs: Annotated[int, _flag("Worker", "Sequences in one batch.", min=1)] = (
         EngineOptions.max_num_seqs
@@ -145,9 +146,10 @@ class WorkerFlags:
     kv_checksums: Annotated[
         bool, _flag("Transport", "Check KV that passes through host memory.")
     ] = WorkerSettings.kv_checksums
-    kv_port: Annotated[int, _flag("Transport", "For zmq; 0 takes a free one.", **_PORT)] = (
-        WorkerSettings.kv_port
-    )
+    kv_port: Annotated[
+        int,
+        _flag("Transport", "For KV; each further rank takes the next. 0 takes free ones.", **_PORT),
+    ] = WorkerSettings.kv_port
     advertise_host: Annotated[
         str | None, _flag("Transport", "How other workers reach this one.", show_default="--host")
     ] = None

@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import resource
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import uvloop
@@ -14,6 +16,7 @@ from kvferry_common.telemetry import telemetry
 Result = TypeVar("Result")
 
 _UNWIND_S = 0.5
+_OPEN_FILES = 65_536
 
 
 def run_service(name: str, service: Coroutine[Any, Any, Result]) -> Result:
@@ -26,9 +29,19 @@ def run_service(name: str, service: Coroutine[Any, Any, Result]) -> Result:
 
     # Until `Signals` takes over. Python's handler could not interrupt a download or a compilation.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _allow_connections()
     configure_logging(name)
     with telemetry(name):
         return uvloop.run(run())
+
+
+def _allow_connections() -> None:
+    """Each HTTP stream takes a descriptor, and a shell often allows only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower limit than it reports.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def freeze_heap() -> None:
