@@ -1,5 +1,7 @@
 """Families that our own code does not compute: served through transformers, or refused by name."""
 
+from types import SimpleNamespace
+
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -41,8 +43,13 @@ def test_auto_serves_it_as_transformers_would(tmp_path, caplog, family, config):
     prompts = [random_tokens(1), random_tokens(31), random_tokens(130)]
     greedy = Sampling(max_tokens=6, temperature=0, logprobs=0)
     answers = generate(engine, [request(prompt, greedy) for prompt in prompts])
-    reference = load_reference(folder)
-    reference.set_attn_implementation("eager")  # The others leave out soft capping.
+    model = load_reference(folder)
+    model.set_attn_implementation("eager")  # The others leave out soft capping.
+
+    def reference(inputs, logits_to_keep):
+        """In transformers 4.57, OPT ignores that argument."""
+        return SimpleNamespace(logits=model(inputs).logits[:, -logits_to_keep:])
+
     for prompt, tokens in zip(prompts, answers, strict=True):
         assert len(tokens) == greedy.max_tokens
         ids, logprobs = [each.id for each in tokens], [each.logprobs.chosen for each in tokens]
