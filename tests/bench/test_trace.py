@@ -77,6 +77,7 @@ AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         'sep=,\nMy trace\n\nid, output_length, "timestamp", input_length\n'
         '1,3,500,"1,200"\n2,2,2000.5,8',
         "timestamp\tinput_length\toutput_length\n500\t1 200\t3\n2.000,50\t8\t2",
+        "timestamp,input_length,output_length\n5.000E+02,1.200E+03,3\n2.0005E+03,8,2",
         f"{AZURE}2023-11-16 23:59:59.0000000,1200,3\n2023-11-17 00:00:00.5005000,8,2",
         f"{AZURE}2024-05-10 00:00:00+00:00,1200,3\n{AZURE}2024-05-10T02:00:01.5005+02:00,8,2",
         f"{AZURE}11/16/2023 11:59:59 PM,1200,3\n11/17/23 12:00:00.5005 AM,8,2",

@@ -90,7 +90,7 @@ def _value(name: str, cell: str, delimiter: str) -> object:
         unclear = name == "timestamp" and mark in ".," and cell.count(mark) == 1 and not rest
         if unclear and delimiter != ",":
             raise ValueError(f"timestamp {cell} may have decimals or thousands: use whole digits")
-        if not rest[:1].isdigit() and not (unclear and mark == "."):
+        if re.fullmatch(r"([.,]\d+)?", rest) and not (unclear and mark == "."):
             digits = grouped[0].replace(mark, "") + rest
     try:
         number = float(digits.replace(",", "."))
