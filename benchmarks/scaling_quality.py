@@ -3,7 +3,7 @@
     python -m benchmarks.scaling_quality [STUDY]...
 
 The workers are those of `smollm2_profile.json`. "Fast" ones are the same at 20 times the speed and
-under 20 times the load, as on accelerators, so that their reports are 20 times as stale.
+under 20 times the load, so that their reports are 20 times as stale.
 """
 
 import gc
@@ -92,7 +92,7 @@ STUDIES = {
     "unshared": (1, 400, 1, 1, ["kvferry", "round-robin"]),
     "chat": (TURNS, 110, 1, 1, ["kvferry", "round-robin"]),
     "fast": (1, 400, 20, 1, ["kvferry", "every worker priced"]),
-    "stale": (1, 400, 20, 32, ["kvferry", "every worker priced"]),
+    "stale": (1, 400, 20, 32, ["kvferry", "round-robin", "every worker priced"]),
 }
 """Turns, new conversations a second, speed, coordinators and policies."""
 

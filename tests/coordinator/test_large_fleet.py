@@ -103,6 +103,14 @@ def test_what_was_sent_since_a_report_adds_to_other_coordinators_backlog():
     assert view.prefill_backlog == 1200
 
 
+def test_a_queue_that_will_be_gone_by_the_next_report_does_not_count():
+    view = join(Roster(Random(0)), "prefill")
+    view.update(status("prefill", prefill_tokens=3000, pending_prefill_tokens=1000))
+    assert view.prefill_backlog == 0
+    view.update(status("prefill", prefill_tokens=6000, pending_prefill_tokens=5000))
+    assert view.prefill_backlog == 2000
+
+
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 6), st.booleans()), max_size=20))
 def test_the_index_agrees_with_counting(changes):
     index, held, hashes = PrefixIndex(), Counter(), [bytes([each]) for each in range(6)]

@@ -70,6 +70,8 @@ class WorkerView:
         """It refused or lost a call, and has not reported since."""
         self._expected = expected
         self._foreign = self._foreign_backlog = 0
+        self._pace = 0
+        """About the most prompt tokens that it has lately computed between two reports."""
 
     @property
     def ready(self) -> bool:
@@ -113,11 +115,15 @@ class WorkerView:
         self._expected.remove(self, self.placements.pop(placement))
 
     def update(self, status: admin_pb2.WorkerStatus) -> None:
+        computed = status.prefill_tokens - self.status.prefill_tokens if self.status.state else 0
+        self._pace = max(computed, self._pace * 7 // 8)
         self.status = status
         self.suspect = False
         # Our own share is known exactly, so only other coordinators' is taken from the report.
         self._foreign = max(0, status.running - len(self.placements))
-        self._foreign_backlog = max(0, status.pending_prefill_tokens - self._own_backlog())
+        # Shunning a queue that is gone by the next report would send everyone to the same few.
+        lasting = status.pending_prefill_tokens - self._pace
+        self._foreign_backlog = max(0, lasting - self._own_backlog())
 
     def note_full(self) -> None:
         """Until its next report: other coordinators have filled it since the last."""
