@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import secrets
 import socket
 from dataclasses import dataclass, field, replace
@@ -38,7 +39,9 @@ def cluster_secrets(file: Path | None) -> Keyring:
 def _split(name: str, variable: str, given: list[str] | None) -> list[str]:
     if not given and os.environ.get(variable):
         given = [os.environ[variable]]
-    values = [value for text in given or () for value in text.replace(",", " ").split()]
+    # Not at spaces, or each word of a passphrase would be a key by itself.
+    pieces = (piece.strip() for text in given or () for piece in re.split("[,\n]", text))
+    values = [piece for piece in pieces if piece]
     if given and not values:  # As from an unset shell variable, which must not leave a door open.
         raise StartupError(f"{name} is empty")
     return values
@@ -47,7 +50,11 @@ def _split(name: str, variable: str, given: list[str] | None) -> list[str]:
 @dataclass(frozen=True)
 class SecurityFlags:
     api_key: Annotated[
-        list[str] | None, security_flag("A key for clients; may be repeated. `ps` shows a flag.")
+        list[str] | None,
+        security_flag(
+            "A key for clients; may be repeated. Or set KVFERRY_API_KEY, which `ps` does not show.",
+            allow_from_autoenv=False,  # Typer would split it at spaces.
+        ),
     ] = field(default=None, repr=False)
     api_key_file: Annotated[Path | None, security_flag("Keys for clients, one to a line.")] = None
     cluster_secret_file: ClusterSecretFile = None
@@ -92,14 +99,16 @@ class SecurityFlags:
         return replace(self._load(dials_tls=False), trusts_network=False)
 
     def _load(self, *, dials_tls: bool) -> Security:
-
+        keys = api_keys(self.api_key, self.api_key_file)
+        if not keys and "KVFERRY_API_KEY" in os.environ:
+            raise StartupError("KVFERRY_API_KEY is empty: give it a key, or unset it")
         if self.ssl_cert_reqs not in (0, 2):
             raise StartupError(f"--ssl-cert-reqs must be 0 or 2, not {self.ssl_cert_reqs}")
         files = (self.ssl_certfile, self.ssl_keyfile, self.ssl_ca_certs)
         tls = Tls(*files, mutual=bool(self.ssl_cert_reqs), peer_name=self.ssl_peer_name)
         shared = cluster_secrets(self.cluster_secret_file)
         return Security(
-            api_keys(self.api_key, self.api_key_file),
+            keys,
             shared,
             tls if tls.certfile else None,
             Dialer(shared, tls if dials_tls else None),

@@ -1,7 +1,9 @@
 import os
 
 import pytest
+from typer.testing import CliRunner
 
+from kvferry_cli.main import app
 from kvferry_cli.security_flags import SecurityFlags
 from kvferry_common.errors import StartupError
 
@@ -44,6 +46,7 @@ def test_local_workers_are_locked_when_the_coordinator_is(environment):
     ("flags", "cause"),
     [
         ({"api_key": [""]}, "--api-key is empty"),
+        ({"api_key": ["correct horse"]}, "without spaces"),
         ({"ssl_keyfile": "key"}, "needs --ssl-certfile"),
         ({"ssl_cert_reqs": 2}, "needs --ssl-certfile and --ssl-ca-certs"),
         ({"ssl_cert_reqs": 1}, "0 or 2"),
@@ -54,3 +57,11 @@ def test_local_workers_are_locked_when_the_coordinator_is(environment):
 def test_bad_settings_are_named(flags, cause):
     with pytest.raises(StartupError, match=cause):
         SecurityFlags(**flags).for_worker("127.0.0.1")
+
+
+@pytest.mark.parametrize(("value", "cause"), [("correct horse", "without spaces"), ("", "empty")])
+def test_a_variable_that_is_no_key_stops_the_start(environment, value, cause):
+    environment.update(SECRET, KVFERRY_API_KEY=value)
+    command = ["coordinator", "/no/model", "--worker=127.0.0.1:1", "--port=0", "--grpc-port=0"]
+    with pytest.raises(StartupError, match=cause):
+        CliRunner().invoke(app, command, catch_exceptions=False)
