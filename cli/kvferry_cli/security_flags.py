@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import socket
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -79,7 +79,7 @@ class SecurityFlags:
             self._check_loopback(host, f"set --api-key or {SECRET_VARIABLE}")
         return security
 
-    def for_local_fleet(self, host: str) -> Security:
+    def for_local_fleet(self, host: str, *, spans_hosts: bool = False) -> Security:
         """Also sets the environment that its workers inherit. They are on loopback, without TLS."""
         keys = api_keys(self.api_key, self.api_key_file)
         if not keys:
@@ -94,9 +94,11 @@ class SecurityFlags:
             "KVFERRY_API_KEY": ",".join(self.api_key or ()),
             "KVFERRY_API_KEY_FILE": self.api_key_file,
             "KVFERRY_CLUSTER_SECRET_FILE": self.cluster_secret_file,
+            # Only their ranks listen beyond loopback. On one host, tickets stay signed.
+            "KVFERRY_ALLOW_UNAUTHENTICATED": self.allow_unauthenticated and spans_hosts,
         }
         os.environ.update({name: str(value) for name, value in inherited.items() if value})
-        return replace(self._load(dials_tls=False), trusts_network=False)
+        return self._load(dials_tls=False)
 
     def _load(self, *, dials_tls: bool) -> Security:
         keys = api_keys(self.api_key, self.api_key_file)

@@ -28,7 +28,7 @@ def serve(
     from kvferry_cli.launch.local import run_local
 
     roles = [Role.PREFILL] * prefill + [Role.DECODE] * decode
-    guards = security.for_local_fleet(server.host)
+    guards = security.for_local_fleet(server.host, spans_hosts=(topology.nnodes or 1) > 1)
     run_local(model, server, routing, workers, guards, roles, lifeline_fd, topology)
 
 

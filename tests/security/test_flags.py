@@ -65,3 +65,10 @@ def test_a_variable_that_is_no_key_stops_the_start(environment, value, cause):
     command = ["coordinator", "/no/model", "--worker=127.0.0.1:1", "--port=0", "--grpc-port=0"]
     with pytest.raises(StartupError, match=cause):
         CliRunner().invoke(app, command, catch_exceptions=False)
+
+
+@pytest.mark.parametrize("spans_hosts", [False, True])
+def test_local_workers_trust_the_network_only_if_their_ranks_cross_it(environment, spans_hosts):
+    environment["KVFERRY_ALLOW_UNAUTHENTICATED"] = "1"
+    SecurityFlags(allow_unauthenticated=True).for_local_fleet("0.0.0.0", spans_hosts=spans_hosts)
+    assert ("KVFERRY_ALLOW_UNAUTHENTICATED" in environment) is spans_hosts
