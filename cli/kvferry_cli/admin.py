@@ -109,10 +109,19 @@ def _admin(address: str, connection: AdminFlags) -> Iterator["admin_pb2_grpc.Adm
             yield admin_pb2_grpc.AdminServiceStub(channel)
     except grpc.RpcError as error:
         silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-        reason = "no kvferry server answers there" if silent else error.details()
-        if silent and any(word in (error.details() or "") for word in ("TLS", "Tls", "SSL")):
-            reason = error.details()
+        reason = _explain_silence(error.details() or "") if silent else error.details()
         raise SystemExit(f"error: {address}: {reason}") from error
+
+
+def _explain_silence(details: str) -> str:
+    """gRPC has one code for every failure to connect, and only its text tells them apart."""
+    if "Hostname Verification" in details:
+        return "its certificate is for another name: give that as --ssl-peer-name"
+    if any(word in details for word in ("TLS", "Tls", "SSL")):
+        return details
+    if any(word in details for word in ("Socket closed", "reset by peer")):
+        return "no kvferry server answers there, or it hung up for want of --tls or a certificate"
+    return "no kvferry server answers there"
 
 
 def _table(fleet: "admin_pb2.StatusResponse") -> Table:

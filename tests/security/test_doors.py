@@ -168,6 +168,13 @@ def test_commands_carry_credentials(locked):
     assert run_kvferry(*command, *locked.tls_flags, env={"KVFERRY_API_KEY": KEY}).returncode == 0
 
 
+def test_commands_say_what_tls_lacks(locked):
+    command = ["status", f"--address={locked.coordinator.address}"]
+    assert "--tls" in run_kvferry(*command).stderr
+    unnamed = [flag for flag in locked.tls_flags if NAME not in flag]
+    assert "--ssl-peer-name" in run_kvferry(*command, *unnamed).stderr
+
+
 def test_keys_and_secrets_rotate_while_serving(locked):
     status, new = "/kvferry.v1.AdminService/Status", "next-secret-of-the-cluster"
     servers = [locked.coordinator, *locked.workers]
