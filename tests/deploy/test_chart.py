@@ -1,6 +1,7 @@
 """What a real API server and scheduler make of the chart."""
 
 import collections
+import json
 from string import Template
 
 import pytest
@@ -11,7 +12,8 @@ from kvferry_cli.main import app
 from tests.deploy.control_plane import CHART, of_kind, render
 from tests.deploy.fleet_client import eventually
 from tests.deploy.programs import CommandError
-from tests.support.cluster import ROOT
+from tests.nxdi.stand_in import standing_in
+from tests.support.cluster import ROOT, run_kvferry
 
 pytestmark = pytest.mark.extended
 
@@ -123,6 +125,26 @@ def test_a_role_overrides_what_it_inherits():
     overridden = {"--no-kv-checksums", "--revision=a: [b] #", "--drain-seconds=0"}
     assert {"--kv-blocks=2000000", *overridden} <= set(container_of("decode", *values)["args"])
     assert not overridden & set(container_of("prefill", *values)["args"])
+
+
+def test_prepare_compiles_for_the_hosts_and_cores_of_its_workers(tiny_model, tmp_path):
+    objects = render(
+        EKS,
+        f"--set=model={tiny_model},defaults.flags.max-model-len=512,worker.flags.kv-blocks=64",
+        "--set=decode.hosts=2,decode.flags.tensor-parallel-size=4,decode.neuron.logicalCoreSize=1",
+    )
+    job = of_kind(objects, "Job")["kvferry-prepare-decode"]
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    env = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    with standing_in(**env | {"XDG_CACHE_HOME": str(tmp_path)}):
+        assert "done compiling" in run_kvferry(*container["args"]).stderr
+    (entry,) = tmp_path.glob("kvferry/nxdi/*/kvferry-settings.json")
+    settings = json.loads(entry.read_text())["settings"]
+    assert (settings["local_ranks_size"], settings["logical_nc_config"]) == (2, 1)
+
+    for pod in pod_templates(of_kind(objects, "LeaderWorkerSet").values()):
+        (worker,) = pod["spec"]["containers"]
+        assert {"name": "NEURON_LOGICAL_NC_CONFIG", "value": "1"} in worker["env"]
 
 
 def test_an_empty_list_of_peers_admits_nobody():

@@ -25,6 +25,10 @@ securityContext: {{- toYaml .own.securityContext | nindent 2 }}
 {{- with .root.Values.secrets.huggingFace }}
 {{- $_ := set $env "HF_TOKEN" (dict "secretKeyRef" (dict "name" . "key" "HF_TOKEN")) }}
 {{- end }}
+{{- /* Graphs are compiled for the size of core that the claim sets. */}}
+{{- if include "kvferry.claimName" . }}
+{{- $_ := set $env "NEURON_LOGICAL_NC_CONFIG" .own.neuron.logicalCoreSize }}
+{{- end }}
 {{- range $name, $value := mergeOverwrite $env .own.env }}
 - name: {{ $name | quote }}
   {{- if kindIs "map" $value }}

@@ -33,6 +33,7 @@ spec:
           args:
             - prepare
             - --role={{ $role }}
+            - --nnodes={{ int $own.hosts }}
             {{- include "kvferry.flags" $context | nindent 12 }}
           env: {{- include "kvferry.env" $context | trim | nindent 12 }}
           resources: {{- toYaml $.Values.prepare.resources | nindent 12 }}
