@@ -25,7 +25,7 @@ RENDERINGS = {
     **{name: [values] for name, values in EXAMPLES.items()},
     "eks": [EKS],
     "device-plugin": [EKS, "--set=worker.neuron.allocation=device-plugin"],
-    "everything": [EKS, *EXAMPLES.values()],
+    "everything": [EKS, *EXAMPLES.values(), "--set=worker.flags.encrypt-kv=false"],
     "exposed": [
         EXAMPLES["monitoring"],
         "--set=secrets.tls=tls,secrets.apiKeys=keys,secrets.cluster=mine,image.pullSecrets={ecr}",
@@ -107,6 +107,7 @@ def test_api_server_accepts_manifest(plane, file):
             "no API key",
         ),
         ("istio.enabled=true,secrets.tls=a", "does not go with istio"),
+        ("worker.flags.encrypt-kv=true,decode.flags.transport=nixl", "cannot encrypt"),
         ("prefill.autoscaling.enabled=true,prefill.replicas=0", "from 1 to maxReplicas"),
         ("prefill.autoscaling.enabled=true,prefill.autoscaling.pendingTokens=0", "needs a target"),
     ],

@@ -18,6 +18,9 @@
 {{- if and $.Values.routers.productionStack $.Values.secrets.apiKeys $own.requireApiKey }}
 {{- fail "production-stack sends workers no API key: set worker.requireApiKey to false" }}
 {{- end }}
+{{- if and (get $own.flags "encrypt-kv") (eq (toString $own.flags.transport) "nixl") }}
+{{- fail "the nixl transport cannot encrypt: set worker.flags.encrypt-kv to false, or the transport to zmq" }}
+{{- end }}
 {{- with $own.autoscaling }}
 {{- if and .enabled (or (lt (int $own.replicas) 1) (gt (int $own.replicas) (int .maxReplicas))) }}
 {{- fail (printf "to autoscale, %s.replicas must be from 1 to maxReplicas: the metrics come from the workers" $role) }}
