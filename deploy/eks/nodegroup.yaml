@@ -24,6 +24,12 @@ nodeGroups:
         capacityReservationID: ${RESERVATION}
     # For a Capacity Block, add:
     # instanceMarketOptions: {marketType: capacity-block}
+    # RDMA locks the whole KV pool. A pod inherits that limit from containerd, and cannot raise it.
+    preBootstrapCommands:
+      - |
+        mkdir -p /etc/systemd/system/containerd.service.d
+        printf '[Service]\nLimitMEMLOCK=infinity\n' > /etc/systemd/system/containerd.service.d/memlock.conf
+        systemctl daemon-reload
     volumeSize: 512
     volumeType: gp3
     labels: {node-type: trainium}
