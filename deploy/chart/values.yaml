@@ -79,7 +79,7 @@ coordinator:
   # 0 leaves routing to an outside router.
   replicas: 2
   resources:
-    requests: {cpu: 500m, memory: 256Mi}
+    requests: {cpu: 500m, memory: 512Mi}
   service:
     # Any other type needs `secrets.apiKeys`.
     type: ClusterIP
