@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from kvferry_cli.main import app
 from tests.batch.files import answers, errors, request, write_lines
-from tests.support.cluster import run_kvferry, until
+from tests.support.cluster import is_gone, run_kvferry, until
 
 
 @pytest.mark.parametrize(
@@ -35,13 +35,6 @@ def test_what_stops_a_run_is_named(tmp_path, monkeypatch, arguments, cause):
     result = CliRunner().invoke(app, ["batch", *arguments.split()], env={"KVFERRY_MODEL": "stray"})
     assert result.exit_code == 2
     assert cause in result.output.splitlines()[-1]
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.extended

@@ -13,7 +13,7 @@ import pytest
 
 import kvferry
 from kvferry._local import _argument
-from tests.support.cluster import until
+from tests.support.cluster import is_gone, until
 
 FORKS_AND_WAITS = """
 import json, os, sys, time, kvferry
@@ -24,13 +24,6 @@ with kvferry.local(sys.argv[1], prefill=0, threads=1) as client:
     print(json.dumps([fork, client.status().workers[0].pid]), flush=True)
     time.sleep(300)
 """
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.extended

@@ -13,15 +13,8 @@ import psutil
 import pytest
 
 from kvferry_cli.launch.cores import pinned_to, share_cores
-from tests.support.cluster import ROOT, Server, run_kvferry, until
+from tests.support.cluster import ROOT, Server, is_gone, run_kvferry, until
 from tests.support.traffic import Stream, assert_undisturbed, new_request
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
