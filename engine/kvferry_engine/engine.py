@@ -9,7 +9,7 @@ from kvferry_engine.backends.base import Chunk
 from kvferry_engine.model_part import ModelPart
 from kvferry_engine.options import EngineOptions
 from kvferry_engine.sampler import Sampler
-from kvferry_engine.scheduler import Budget, Scheduler, Step
+from kvferry_engine.scheduler import Budget, Lane, Scheduler, Step
 from kvferry_engine.topology import Ranks
 
 
@@ -45,10 +45,15 @@ class Engine:
         self._first = backends[0]
         self.through_host = True
         """False if transports use the device's own memory, with nothing to adopt or stage."""
+        self._adoption_error: Exception | None = None
         # A first step here spares the first request the page faults and lazy set-up.
-        warm_up = [Chunk([0], 0, [limits.reserved_blocks], needs_logits=True)]
-        for stream, backend in zip(part.streams, backends, strict=True):
-            stream.thread.submit(backend.step, warm_up).result()
+        for lane, stream in self.streams.items():
+            stream.thread.submit(self.try_out, lane, limits.reserved_blocks).result()
+
+    def try_out(self, lane: Lane, free_block: int) -> None:
+        """A step that only an engine which no longer works can fail."""
+        self.adopt([])
+        self._backends[lane].step([Chunk([0], 0, [free_block], needs_logits=True)])
 
     def run(self, step: Step, fetched_blocks: list[int]) -> list[Token]:
         """A token for each chunk that needs logits. It touches no state of the scheduler's."""
@@ -65,8 +70,15 @@ class Engine:
         return tokens
 
     def adopt(self, fetched_blocks: list[int]) -> None:
+        """One failure is final, as the prefix cache has blocks that the device never got."""
+        if self._adoption_error:
+            raise self._adoption_error
         if fetched_blocks and self.through_host:
-            self._first.adopt(fetched_blocks)
+            try:
+                self._first.adopt(fetched_blocks)
+            except Exception as error:
+                self._adoption_error = error
+                raise
 
     def stage(self, blocks: list[int], fetched_blocks: list[int]) -> None:
         """Makes host memory hold these blocks, some of which may have just been fetched."""

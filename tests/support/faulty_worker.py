@@ -43,6 +43,20 @@ def run(self, step, fetched_blocks):
     return real_run(self, step, fetched_blocks)
 
 
+def failing(name):
+    """A call of the back end that raises for as long as the fault lasts, or for one token."""
+    real = getattr(CpuBackend, name)
+
+    def call(self, work):
+        tokens = [token for chunk in work for token in chunk.tokens] if name == "step" else []
+        now = faults()
+        if now.get("failing_call") == name or now.get("failing_token") in tokens:
+            raise RuntimeError("the device has failed")
+        return real(self, work)
+
+    return call
+
+
 class FaultyReads:
     def __init__(self, transport, memory):
         self.transport, self.memory = transport, memory
@@ -80,6 +94,7 @@ def route(self, endpoints):
 
 if __name__ == "__main__":
     Engine.run, Transports.route = run, route
+    CpuBackend.step, CpuBackend.adopt = failing("step"), failing("adopt")
     if faults().get("tightest_limits"):
         CpuBackend.limits = TIGHTEST
     worker.PROTOCOL_VERSION = faults().get("protocol_version", worker.PROTOCOL_VERSION)

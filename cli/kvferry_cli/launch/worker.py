@@ -27,6 +27,7 @@ from kvferry_worker import metrics
 from kvferry_worker.admin_service import AdminService
 from kvferry_worker.direct import DirectSource
 from kvferry_worker.loading import load_worker
+from kvferry_worker.step_loop import BrokenEngineError
 from kvferry_worker.watch_service import WatchService
 from kvferry_worker.worker import Worker
 
@@ -69,6 +70,8 @@ async def _serve(
             lifeline.report(address=worker.tickets.address)
         await first_of(worker.run(), _until_drained(worker, signals, flags.drain_seconds))
         return worker.failure
+    except BrokenEngineError as error:
+        return str(error)
     finally:
         await server.stop(0)
 

@@ -20,6 +20,10 @@ logger = logging.getLogger("kvferry.worker")
 Result = TypeVar("Result")
 
 
+class BrokenEngineError(Exception):
+    """Only a restart can help, as after any of CUDA's errors that last."""
+
+
 class StepLoop:
     def __init__(self, engine: Engine, watchdog: Watchdog) -> None:
         self.scheduler = engine.scheduler
@@ -76,6 +80,7 @@ class StepLoop:
         self._wake()
 
     async def run(self) -> None:
+        """Raises BrokenEngineError."""
         await asyncio.gather(*map(self._run_lane, self._changed))
 
     def _wake(self) -> None:
@@ -108,6 +113,7 @@ class StepLoop:
                 tokens = await self._compute(step)
         except Exception:
             logger.exception("a model step failed")
+            await self._check_engine(step.lane)
             self.scheduler.end_step(step.lane)
             for job in jobs:
                 job.tokens.fail(RequestError("a model step failed; the worker's log says why"))
@@ -125,6 +131,18 @@ class StepLoop:
                 job.on_step()
             if token:
                 self._deliver(job, token)
+
+    async def _check_engine(self, lane: Lane) -> None:
+        """A worker that fails every step at once would look idle, and draw ever more requests."""
+        if not self.scheduler.pool.available:
+            return  # The failed requests are about to free blocks for the next check.
+        blocks, thread = self.scheduler.pool.allocate(1), self._engine.streams[lane].thread
+        try:
+            with self._watchdog.watching():
+                await asyncio.wrap_future(thread.submit(self._engine.try_out, lane, *blocks))
+        except Exception as error:
+            raise BrokenEngineError(f"the model no longer runs: {error!r}") from error
+        self.release(blocks)
 
     async def _compute(self, step: Step) -> list[Token]:
         stream = self._engine.streams[step.lane]
