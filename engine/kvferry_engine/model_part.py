@@ -9,7 +9,6 @@ from kvferry_common.errors import StartupError
 from kvferry_common.model_files import ModelFiles
 from kvferry_engine.backends.base import Backend
 from kvferry_engine.backends.selection import choose_loader
-from kvferry_engine.kv_layout import PAGE_TOKENS, KvLayout
 from kvferry_engine.options import EngineOptions
 from kvferry_engine.topology import Ranks, StreamPlan, check_size
 
@@ -30,18 +29,13 @@ class ModelPart:
         ranks: Ranks,
     ) -> None:
         """`allocate` gives that many zeroed bytes for the pool. Raises StartupError."""
-        if options.block_size % PAGE_TOKENS:
-            raise StartupError(f"--block-size must be a multiple of {PAGE_TOKENS}")
         self.loader = loader = choose_loader(files, options)
-        shape = loader.shape
-        check_size(shape, options.tensor_parallel_size)
+        self.layout = loader.layout(options.block_size)
+        """Of whole blocks, of which `memory` holds only `heads`."""
+        check_size(loader.shape, options.tensor_parallel_size)
         first, *others = ranks.assemble(loader, options)
 
-        self.layout = KvLayout(
-            shape.layers, shape.kv_heads, shape.head_dim, options.block_size, loader.kv_dtype
-        )
-        """Of whole blocks, of which `memory` holds only `heads`."""
-        self.heads = first.shard.kv_heads(shape.kv_heads)
+        self.heads = first.shard.kv_heads(self.layout.kv_heads)
         own = dataclasses.replace(self.layout, kv_heads=len(self.heads))
         self.blocks = ranks.least(loader.pool_blocks(own, first.shard))
         self.memory = allocate(own.pool_bytes(self.blocks))
