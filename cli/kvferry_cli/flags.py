@@ -124,6 +124,9 @@ class WorkerFlags:
             envvar=["KVFERRY_TOKEN_BUCKETS", "NEURON_TOKEN_GEN_BUCKETS"],
         ),
     ] = None
+    all_buckets: Annotated[
+        bool, _flag("Worker", "Compile for both phases, for a worker that will do both jobs.")
+    ] = False
     compile_cache: Annotated[
         Path | None,
         _flag("Worker", "A folder for compiled graphs.", show_default="~/.cache/kvferry"),
@@ -170,7 +173,7 @@ class WorkerFlags:
             max_num_seqs=self.max_num_seqs,
             block_size=self.block_size,
             kv_blocks=self.kv_blocks,
-            role=role,
+            role=None if self.all_buckets else role,
             tensor_parallel_size=self.tensor_parallel_size,
             context_buckets=_lengths("--context-buckets", self.context_buckets),
             token_buckets=_lengths("--token-buckets", self.token_buckets),

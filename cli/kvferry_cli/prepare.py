@@ -32,11 +32,15 @@ def prepare(
     files = locate_model(model, server.revision)
     # Whatever would stop a worker should stop this, while there is still a network.
     ServedModel.load(files, model, server.max_model_len)
-    for each in [role] if role else Role:
-        size, hosts = size_of(each, worker, topology), Hosts(topology.nnodes or 1)
-        hosts.ranks_each(size)
-        options = replace(worker.engine_options(server, each), tensor_parallel_size=size)
+    hosts = Hosts(topology.nnodes or 1)
+    sizes = {each: size_of(each, worker, topology) for each in ([role] if role else Role)}
+    # With --all-buckets, roles of one size have the same graphs.
+    for options in dict.fromkeys(
+        replace(worker.engine_options(server, each), tensor_parallel_size=size)
+        for each, size in sizes.items()
+    ):
+        hosts.ranks_each(options.tensor_parallel_size)
         loader = choose_loader(files, options)
-        check_size(loader.shape, size)
+        check_size(loader.shape, options.tensor_parallel_size)
         loader.compile(loader.layout(options.block_size), hosts.count)
     print(files.folder)

@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from kvferry_cli.flags import WorkerFlags
+from kvferry_cli.flags import ServerFlags, WorkerFlags
 from kvferry_cli.launch import devices, layout, placement
 from kvferry_cli.launch.hosts import Hosts, find_hosts
 from kvferry_cli.topology_flags import Topology, TopologyFlags
@@ -96,6 +96,12 @@ def test_cores_and_ports_go_by_ranks():
     assert [each.cores for each in workers] == [[0, 1, 2, 3, 4, 5], [6, 7]]
     ports = [(w.flags.kv_port, w.topology.master_port, w.topology.rank_port) for w in workers]
     assert ports == [(7000, 6000, 6100), (7003, 6002, 6101)]
+
+
+@pytest.mark.parametrize(("roles", "compiled"), [(BOTH_ROLES, BOTH_ROLES), ([Role.DECODE], [None])])
+def test_a_decoder_without_prefill_workers_compiles_for_both_phases(roles, compiled):
+    _, workers = layout.lay_out(roles, *flags("neuron"))
+    assert [w.flags.engine_options(ServerFlags(), w.role).role for w in workers] == compiled
 
 
 def test_neuron_cores_are_claimed_by_host_or_by_rank():

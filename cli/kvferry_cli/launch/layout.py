@@ -52,6 +52,7 @@ def lay_out(
             device=flags.device if devices.is_cpu else devices.kind,
             threads=flags.threads if named_cores else threads,
             kv_port=flags.kv_port and flags.kv_port + before,
+            all_buckets=flags.all_buckets or Role.PREFILL not in roles,
         )
         own = replace(
             own,

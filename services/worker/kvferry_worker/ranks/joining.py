@@ -35,7 +35,7 @@ def shared_settings(loader: Loader, options: EngineOptions, seat: Seat) -> dict[
         "the kvferry release": version("kvferry"),
         "the model": loader.shape,
         "the number of processes": seat.size,
-        "the role": options.role,
+        "the role": options.role or "both",
         "--tensor-parallel-size": options.tensor_parallel_size,
         "--topology": "separate" if len(seat.streams) == 1 else "shared-device",
         "--backend": options.backend,
