@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from tests.support.cluster import ROOT
+from tests.support.cluster import ROOT, run_kvferry
 from tests.support.fabrics import need
 from tests.support.models import assert_matches_reference
 from tests.topology.sharded import PATIENT, assert_gone, assert_right, greedy, ranks_of
@@ -54,3 +54,12 @@ def test_serve_spans_hosts_by_torchruns_variables(cluster, reference):
     first.signal(signal.SIGTERM)
     assert (first.process.wait(60), second.process.wait(60)) == (0, 0)
     assert_gone(ranks)
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_serve_refuses_more_hosts_than_its_kv_can_stay_within(tiny_model, rank):
+    hosts = ("--nnodes=4", f"--node-rank={rank}", "--master-addr=127.0.0.1")
+    ports = ("--port=0", "--grpc-port=0")
+    refused = run_kvferry("serve", tiny_model, "--tensor-parallel-size=4", *hosts, *ports)
+    assert refused.returncode == 1
+    assert "must divide this model's KV heads (2); it may be 1, 2." in refused.stderr

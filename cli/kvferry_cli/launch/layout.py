@@ -64,6 +64,17 @@ def lay_out(
     return hosts, workers
 
 
+def check_kv_stays_on_hosts(hosts: Hosts, kv_heads: int) -> None:
+    """Workers listen on loopback, and only a head's first holder serves it."""
+    if kv_heads % hosts.count:
+        counts = ", ".join(str(n) for n in range(1, kv_heads + 1) if kv_heads % n == 0)
+        raise StartupError(
+            f"`kvferry serve` moves KV only within a host, so --nnodes {hosts.count} must divide "
+            f"this model's KV heads ({kv_heads}); it may be {counts}. For other numbers, "
+            "run `kvferry prefill`, `decode` and `coordinator`, or one worker with --prefill 0"
+        )
+
+
 def _merged(roles: list[Role]) -> list[Role]:
     """A worker with both streams needs no other, so the coordinator sees it as a decoder."""
     decoders = [Role.DECODE] * roles.count(Role.DECODE)

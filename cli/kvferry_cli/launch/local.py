@@ -8,7 +8,8 @@ import shlex
 from kvferry_cli.flag_groups import to_arguments
 from kvferry_cli.flags import RoutingFlags, ServerFlags, WorkerFlags
 from kvferry_cli.launch.coordinator import start_coordinator
-from kvferry_cli.launch.layout import LocalWorker, lay_out
+from kvferry_cli.launch.hosts import Hosts
+from kvferry_cli.launch.layout import LocalWorker, check_kv_stays_on_hosts, lay_out
 from kvferry_cli.launch.lifeline import Lifeline
 from kvferry_cli.launch.process import Signals, first_of, run_service
 from kvferry_cli.launch.supervisor import Supervisor
@@ -18,6 +19,7 @@ from kvferry_common.fleet import Role
 from kvferry_common.model_files import ModelFiles, locate_model
 from kvferry_common.security import Security
 from kvferry_coordinator.coordinator import Coordinator
+from kvferry_engine.model.config import read_config
 from kvferry_frontend.server import Server
 
 
@@ -41,7 +43,7 @@ def run_local(
         try:
             files = locate_model(model, flags.revision)
             signals = Signals()
-            supervisors += _start_workers(files, flags, layout)
+            supervisors += _start_workers(files, flags, hosts, layout)
             coordinator = await start_coordinator(server, model, files, flags, routing)
             # Ready with one worker, it would serve the first requests without the split.
             coordinator.awaited_workers = len(layout)
@@ -58,16 +60,16 @@ def run_local(
             await asyncio.gather(server.stop(0), *(each.stop() for each in supervisors))
 
     if hosts.index:
-        run_service(f"host {hosts.index}", _follow(model, flags, layout))
+        run_service(f"host {hosts.index}", _follow(model, flags, hosts, layout))
     else:
         run_service("coordinator", serve())
 
 
-async def _follow(model: str, flags: ServerFlags, layout: list[LocalWorker]) -> None:
+async def _follow(model: str, flags: ServerFlags, hosts: Hosts, layout: list[LocalWorker]) -> None:
     """Host 0 has the coordinator. Any other only keeps its ranks of each worker running."""
     files = locate_model(model, flags.revision)
     signals = Signals()
-    supervisors = _start_workers(files, flags, layout)
+    supervisors = _start_workers(files, flags, hosts, layout)
 
     async def drain() -> None:
         await signals.stopping.wait()
@@ -82,8 +84,11 @@ async def _follow(model: str, flags: ServerFlags, layout: list[LocalWorker]) -> 
 
 
 def _start_workers(
-    files: ModelFiles, flags: ServerFlags, layout: list[LocalWorker]
+    files: ModelFiles, flags: ServerFlags, hosts: Hosts, layout: list[LocalWorker]
 ) -> list[Supervisor]:
+    if hosts.count > 1 and len(layout) > 1:
+        config = read_config(files, files.context_length(flags.max_model_len))
+        check_kv_stays_on_hosts(hosts, config.kv_heads)
     # Only the coordinator is public: workers stay on loopback, on free ports.
     server = dataclasses.replace(flags, host="127.0.0.1", port=0, grpc_port=0)
     supervisors = []

@@ -134,9 +134,11 @@ class RankLauncher(Launcher):
         )
         guarded = self.security.cluster_secrets or self.security.trusts_network
         if not (guarded or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            # `kvferry serve` does not hand that flag on to its workers.
+            waiver = "" if self._lifeline else ", or pass --allow-unauthenticated"
             raise StartupError(
                 f"anyone who can reach {hosts.master_addr} could join as a rank: "
-                f"set {SECRET_VARIABLE} or --cluster-secret-file, or pass --allow-unauthenticated"
+                f"set {SECRET_VARIABLE} or --cluster-secret-file{waiver}"
             )
         return listener
 
