@@ -69,7 +69,7 @@ class Stream:
     """A queue of work that a device runs beside its others. A CPU does the work at once."""
 
     def __init__(self, device: Device) -> None:
-        self._module = device.module
+        self._module, self._where = device.module, device.where
         self._stream = None
         if device.where.type != "cpu":
             # What has been queued so far, such as weights, must not be overtaken.
@@ -77,6 +77,10 @@ class Stream:
             self._stream = self._module.Stream(device=device.where)
 
     def current(self) -> AbstractContextManager[None]:
+        if self._where.type == "cuda":
+            # A thread starts on GPU 0. torch would go back there on leaving the stream, and so
+            # give every worker and rank a context on that GPU, in memory meant for its owner.
+            self._module.set_device(self._where)
         context: AbstractContextManager[None] = self._module.stream(self._stream)
         return context
 
