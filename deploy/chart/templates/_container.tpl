@@ -9,6 +9,10 @@ securityContext: {{- toYaml .own.securityContext | nindent 2 }}
 {{/* Arguments and not variables, so that a misspelt flag is an error. */}}
 {{- define "kvferry.flags" -}}
 - {{ .root.Values.model | quote }}
+{{- $prefill := include "kvferry.settings" (dict "root" .root "role" "prefill") | fromYaml }}
+{{- if and (eq .role "decode") (not (or $prefill.replicas $prefill.autoscaling.enabled)) }}
+- --all-buckets
+{{- end }}
 {{- range $flag, $value := .own.flags }}
 {{- if kindIs "bool" $value }}
 - {{ printf "--%s%s" (ternary "" "no-" $value) $flag | quote }}
