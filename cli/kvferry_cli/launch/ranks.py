@@ -109,7 +109,8 @@ class RankLauncher(Launcher):
                 self._start(replace(self._topology, child_rank=child_rank, master_port=port))
         place.claim_neuron_cores(whole_host=loader.shards_itself)
         meeting = (hosts.master_addr, port, self._topology.rank_port, listener)
-        return Seat(rank, size, place.streams(), not self._topology.child_rank, *meeting)
+        first = not self._topology.child_rank
+        return Seat(rank, size, place.streams(), first, *meeting, self.settings.nixl_memory)
 
     @cached_property
     def _place(self) -> Placement:
@@ -134,11 +135,9 @@ class RankLauncher(Launcher):
         )
         guarded = self.security.cluster_secrets or self.security.trusts_network
         if not (guarded or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
-            # `kvferry serve` does not hand that flag on to its workers.
-            waiver = "" if self._lifeline else ", or pass --allow-unauthenticated"
             raise StartupError(
                 f"anyone who can reach {hosts.master_addr} could join as a rank: "
-                f"set {SECRET_VARIABLE} or --cluster-secret-file{waiver}"
+                f"set {SECRET_VARIABLE} or --cluster-secret-file, or pass --allow-unauthenticated"
             )
         return listener
 

@@ -41,6 +41,7 @@ def shared_settings(loader: Loader, options: EngineOptions, seat: Seat) -> dict[
         "--backend": options.backend,
         "--device": options.device.partition(":")[0],
         "--dtype": loader.kv_dtype,
+        "--nixl-memory": seat.nixl_memory,
         "--block-size": options.block_size,
         "--max-model-len": options.max_model_len,
         "--max-num-seqs": options.max_num_seqs,

@@ -31,6 +31,8 @@ class Seat(NamedTuple):
     store_port: int
     listener: socket.socket | None
     """Rank 0's, if there are others."""
+    nixl_memory: str = "host"
+    """Rank 0 decides for all whether KV is staged, so each must serve the same kind of memory."""
 
 
 class Launcher(ABC):
