@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from kvferry.v1 import admin_pb2, worker_pb2, worker_pb2_grpc
 from kvferry_common.dialer import Dialer
+from kvferry_common.errors import OverloadedError
 from kvferry_common.rpc import new_server
 from kvferry_common.wire import PROTOCOL_VERSION
 from kvferry_coordinator.membership import Membership
@@ -87,6 +88,18 @@ def test_a_sequence_finds_the_last_worker_with_its_weights():
     old, begun = join(roster, "decode", weights="old"), sequence()
     begun.fingerprint = old.fingerprint
     assert route(begun, roster).worker is old
+
+
+def test_a_request_is_refused_only_when_every_queue_is_full():
+    roster, workers = thousand()
+    with_room = workers[123], workers[789]
+    for each in set(workers) - set(with_room):
+        each.note_full()
+    chosen = route(sequence(), roster)
+    assert (chosen.worker, chosen.decoder) == with_room
+    chosen.decoder.note_full()
+    with pytest.raises(OverloadedError):
+        route(sequence(), roster)
 
 
 def test_coordinators_with_one_view_do_not_all_choose_one_worker():

@@ -75,9 +75,7 @@ class Roster(Generic[Worker]):
         by_block_size: dict[int, list[Worker]] = defaultdict(list)
         for group in self.groups:
             if group[0].status.state in _SERVING:
-                few = len(group) <= self._sample_size
-                sample = group if few else self._rng.sample(group, self._sample_size)
-                by_block_size[group[0].fingerprint.block_size] += sample
+                by_block_size[group[0].fingerprint.block_size] += self._sample(group)
 
         workers: dict[Worker, None] = {}
         cached: list[tuple[Worker, int]] = []
@@ -93,3 +91,18 @@ class Roster(Generic[Worker]):
             cached += here.tokens_of(sample).items()
             expected |= coming.tokens_of(sample)
         return Shortlist(list(workers), dict(sorted(cached, key=lambda each: -each[1])), expected)
+
+    def _sample(self, group: list[Worker]) -> list[Worker]:
+        """An unlucky draw must not get a request refused while some worker has room."""
+        size = self._sample_size
+        if len(group) <= size:
+            return group
+        sample = self._rng.sample(group, size)
+        if any(map(_is_open, sample)):
+            return sample
+        others = list(filter(_is_open, group))
+        return self._rng.sample(others, min(size, len(others))) or sample
+
+
+def _is_open(worker: WorkerView) -> bool:
+    return not (worker.full or worker.suspect)
