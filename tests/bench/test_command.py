@@ -159,6 +159,8 @@ def test_a_server_that_is_down_stops_the_benchmark_at_once(scheme):
         (["--trace", "t.jsonl", "--workload", "chat"], "takes no workload"),
         (["--trace", "t.jsonl"], "cannot read t.jsonl"),
         (["--extra-body", "[]"], "must be a JSON object"),
+        (["--api-key-file", "none"], "cannot read the API key file"),
+        (["--ssl-keyfile", "key.pem"], "--ssl-keyfile needs --ssl-certfile"),
         (["--json", "missing/out.json"], "cannot write"),
         (["--plot", "out.txt"], "--plot must end in"),
         (["--from-json", "out.json"], "takes no target"),
@@ -181,4 +183,4 @@ def test_a_file_that_is_no_current_report_is_refused(tmp_path, text, message):
 def test_importing_the_command_is_cheap():
     program = "import sys, kvferry_cli.bench.command; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"aiohttp", "matplotlib", "numpy", "pydantic"} & set(loaded)
+    assert not {"aiohttp", "grpc", "matplotlib", "numpy", "pydantic"} & set(loaded)

@@ -62,6 +62,7 @@ def bench(
     from kvferry_cli.bench.clients.base import ClientSettings
     from kvferry_cli.bench.comparison import Comparison
     from kvferry_cli.bench.report import Report, read_report
+    from kvferry_common.errors import StartupError
 
     stderr = Console(stderr=True, highlight=False, soft_wrap=True)
     limits = LatencyTargets(max_ttft_ms, max_itl_ms, max_tpot_ms)
@@ -103,7 +104,7 @@ def bench(
         report = Report(title, comparison.seed, settings, urls, limits, runs)
         status = _present(report, json_path, plot) if runs else 0
         raise typer.Exit(status if len(runs) == repeat * len(urls) else _EXIT_INTERRUPTED)
-    except BenchError as error:
+    except (BenchError, StartupError) as error:
         stderr.print(f"error: {error}", markup=False)
         raise typer.Exit(_EXIT_CANNOT_RUN) from None
 

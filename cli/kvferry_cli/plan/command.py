@@ -63,9 +63,11 @@ def plan(
 
 @contextmanager
 def _messages() -> Iterator[Console]:
+    from kvferry_common.errors import StartupError
+
     stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     try:
         yield stderr
-    except BenchError as error:
+    except (BenchError, StartupError) as error:
         stderr.print(f"error: {error}")
         raise typer.Exit(_EXIT_CANNOT_RUN) from None

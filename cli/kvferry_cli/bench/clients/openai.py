@@ -82,6 +82,8 @@ class OpenAiClient(Client):
 
 
 def _tls(connection: ConnectionFlags) -> ssl.SSLContext | bool:
+    if connection.ssl_keyfile and not connection.ssl_certfile:
+        raise BenchError("--ssl-keyfile needs --ssl-certfile")
     if not (connection.ssl_ca_certs or connection.ssl_certfile):
         return True
     try:
