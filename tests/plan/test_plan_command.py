@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import typer
@@ -92,6 +93,13 @@ def test_an_unreachable_target_gets_its_reason(flags, reason):
     result = run(*LOAD, TTFT, "--max-tpot-ms=50", *flags)
     assert (result.exit_code, reason in result.stdout) == (1, True)
     assert "replicas" not in result.stdout
+
+
+def test_an_overload_shows_the_ratio_that_suits_it_and_the_workers_that_it_takes():
+    load = ["--rate=20", "--prompt-tokens=700", "--output-tokens=2", "--effort=0.05"]
+    result = run(*load, TTFT, "--max-tpot-ms=50", "--max-workers=4")
+    assert "With 3 prefill + 1 decode workers" in result.stdout
+    assert re.search(r"It takes 1\d just to keep up", result.stdout)
 
 
 def test_a_spreadsheet_s_trace_plans_like_the_clean_one(tmp_path):

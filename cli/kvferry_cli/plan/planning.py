@@ -15,7 +15,7 @@ from kvferry_cli.plan.estimates import obstacle, sizes_of
 from kvferry_cli.plan.lengths import parse_lengths
 from kvferry_cli.plan.loads import Load, Sizing, at_rate
 from kvferry_cli.plan.options import FleetFlags, LoadFlags, ResultFlags, TargetFlags
-from kvferry_cli.plan.presenting import print_fleets, print_plan, to_document
+from kvferry_cli.plan.presenting import print_fleets, print_plan, to_document, why_none
 from kvferry_cli.plan.profile import read_profile
 from kvferry_cli.plan.search import Search
 from kvferry_cli.plan.simulation import ASSUMED_LINK
@@ -57,7 +57,7 @@ def make_plan(
         shown = [plan.split, plan.colocated]
         print_plan(plan, trials, console)
         if not plan.best:
-            console.print(f"No fleet within --max-workers {fleet.max_workers} meets the targets.")
+            console.print(why_none(trials, fleet.max_workers))
 
     try:
         if results.json_path:

@@ -74,6 +74,14 @@ def why_not(trial: Trial) -> str:
     return f"With {trial.fleet} workers, {'; '.join(reasons)}."
 
 
+def why_none(trials: Trials, max_workers: int) -> str:
+    prefill, decode, colocated = map(trials.fewest, trials.work)
+    verdict = f"No fleet within --max-workers {max_workers} meets the targets."
+    if (fewest := min(prefill + decode, colocated)) > max_workers:
+        return f"{verdict} It takes {fewest:,} just to keep up."
+    return verdict
+
+
 def to_document(shown: list[Trial], plan: Plan | None) -> dict[str, Any]:
     def described(trial: Trial) -> dict[str, Any]:
         return {
@@ -103,7 +111,7 @@ def _caveats(shown: list[Trial], trials: Trials) -> list[str]:
         )
     if sliced := [str(each.simulated) for each in shown if each.simulated != each.fleet]:
         caveats.append(
-            f"Simulated as slices ({'; '.join(sliced)}), which errs towards too many workers. "
+            f"Simulated as slices ({'; '.join(sliced)}), which are noisier than the whole. "
             f"{math.ceil(1 / load.share)} times the --effort simulates whole fleets."
         )
     longest = max(profile.prefill.prompts).tokens

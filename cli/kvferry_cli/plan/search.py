@@ -55,7 +55,11 @@ class Search:
         steps += [-math.ceil(each * prefill) for each in _RATIO_STEPS]
         counts = {0, prefill} | {min(max(1, prefill + each), total - 1) for each in steps}
         ratios = [trials.of(each, total - each) for each in sorted(counts)]
-        split = max(ratios[1:], key=lambda each: (each.passed, each.attainment))
+        # Where all are alike, as under an overload, the ratio that suits the work is shown.
+        split = max(
+            ratios[1:],
+            key=lambda each: (each.passed, each.attainment, each.fleet.prefill == prefill),
+        )
         return Plan(split, colocated, ratios)
 
     def _smallest_split(self) -> tuple[int, int]:
