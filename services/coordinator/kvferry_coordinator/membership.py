@@ -44,6 +44,7 @@ class Membership:
         self._on_change = on_change
         self._addresses: dict[str, set[str]] = {}
         self._answered: set[str] = set()
+        self._call_errors: dict[str, str] = {}
         self._resolvers: dict[str, asyncio.Task[None]] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
 
@@ -74,7 +75,8 @@ class Membership:
                 self._watchers[address] = asyncio.create_task(self._follow(address))
             addresses = self._addresses[name]
             if attempt == _ATTEMPTS_BEFORE_WARNING and addresses and not addresses & self._answered:
-                logger.warning("no worker answers at %s yet", name)
+                cause = self._call_errors.get(min(addresses), "it is silent")
+                logger.warning("no worker answers at %s yet: %s", name, cause)
             await asyncio.sleep(_RESOLVE_INTERVAL_S)
 
     async def _follow(self, address: str) -> None:
@@ -88,6 +90,7 @@ class Membership:
             del self._watchers[address]
             self.others.pop(address, None)
             self._answered.discard(address)
+            self._call_errors.pop(address, None)
 
     async def _watch(self, address: str, channel: grpc.aio.Channel) -> None:
         reports = self._reports(channel)
@@ -119,6 +122,7 @@ class Membership:
             reason = "it stopped reporting"
         except grpc.aio.AioRpcError as error:
             reason = "the connection to it ended"
+            self._call_errors[address] = _cause_of(error)
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 self._set_aside(address, admin_pb2.WorkerStatus(), "it has no worker service")
             elif error.code() == grpc.StatusCode.UNAUTHENTICATED:
@@ -198,6 +202,13 @@ class Membership:
         )
         member.abort_calls(reason)
         self._on_change()
+
+
+def _cause_of(error: grpc.aio.AioRpcError) -> str:
+    cause = (error.details() or error.code().name).rpartition("last error: ")[2]
+    if "Socket closed" in cause or "Connection reset" in cause:
+        return f"{cause} (a worker that serves TLS hangs up unless the --ssl flags match its own)"
+    return cause
 
 
 async def _look_up(host: str) -> Iterable[str]:
