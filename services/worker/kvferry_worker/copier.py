@@ -42,7 +42,7 @@ class Copier:
     ) -> None:
         """After an UnquietError, the caller must give up those of its blocks in `quarantined`."""
         try:
-            await self._copy(call.incarnation, source, ready.blocks, local)
+            await self._copy(call, source, ready.blocks, local)
             if ready.checksums and await self._memory.checksums(local) != list(ready.checksums):
                 raise TransportError("the KV that arrived fails its checksum")
         except UnquietError:
@@ -52,11 +52,14 @@ class Copier:
             raise
 
     async def _copy(
-        self, peer: str, source: Source, remote: Sequence[int], local: Sequence[int]
+        self, call: FetchCall, source: Source, remote: Sequence[int], local: Sequence[int]
     ) -> None:
+        peer = call.incarnation
         for start in range(0, len(local), self._limit):
             piece = slice(start, start + self._limit)
             await self._wait_for_turn(peer, len(local[piece]))
+            if call.failure:  # Else each read in the queue would wait out a timeout of its own.
+                raise call.failure
             self._held[peer] += len(local[piece])
             self._steps.scheduler.pool.retain(local[piece])
             outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -19,6 +19,8 @@ class FetchCall:
 
     def __init__(self, channel: grpc.aio.Channel, ticket: kv_pb2.Ticket, timeout_s: float) -> None:
         self.incarnation = ticket.incarnation
+        self.failure: TransportError | None = None
+        """Why the source is no longer heard."""
         self._timeout_s = timeout_s
         self._requests: asyncio.Queue[kv_pb2.FetchRequest] = asyncio.Queue()
         self._events: asyncio.Queue[kv_pb2.FetchResponse | Exception] = asyncio.Queue()
@@ -91,7 +93,8 @@ class FetchCall:
                 else:
                     self._events.put_nowait(response)
         except (grpc.aio.AioRpcError, TimeoutError, StopAsyncIteration) as error:
-            self._events.put_nowait(source_failure(error))
+            self.failure = source_failure(error)
+            self._events.put_nowait(self.failure)
 
 
 def source_failure(error: Exception) -> TransportError:
