@@ -17,6 +17,7 @@ from kvferry_worker.pool_memory import PoolMemory
 from kvferry_worker.settings import WorkerSettings
 from kvferry_worker.step_loop import StepLoop
 from kvferry_worker.tickets import Tickets, UnusableTicketError
+from kvferry_worker.watchdog import Watchdog
 
 _FetchContext = grpc.aio.ServicerContext[kv_pb2.FetchRequest, kv_pb2.FetchResponse]
 _GONE = kv_pb2.FetchResponse(gone=kv_pb2.Gone())
@@ -31,6 +32,7 @@ class KvService:
         tickets: Tickets,
         settings: WorkerSettings,
         fetcher: Fetcher,
+        watchdog: Watchdog,
     ) -> None:
         self.bytes_sent = 0
         self._steps = steps
@@ -38,8 +40,10 @@ class KvService:
         self._leases = leases
         self._tickets = tickets
         self._fetcher = fetcher
+        self._watchdog = watchdog
         self._checksums = settings.kv_checksums
         self._heartbeat_s = min(HEARTBEAT_S, settings.lease_s / 3)
+        self._stagings: set[asyncio.Task[kv_pb2.Range]] = set()
 
     async def Export(
         self,
@@ -89,17 +93,14 @@ class KvService:
     async def _announce(self, lease: Lease, reader: "_Reader", context: _FetchContext) -> None:
         """Returns once the reader has confirmed or left, or the lease has ended."""
         announced, heartbeat_at = 0, time.monotonic() + self._heartbeat_s
+        staging: asyncio.Task[kv_pb2.Range] | None = None
         while not (lease.ended.is_set() or reader.finished):
             first = max(announced, reader.first_block or 0)
-            if reader.first_block is not None and first < len(lease.blocks):
-                blocks, announced = lease.blocks[first:], len(lease.blocks)
-                ready = kv_pb2.Range(
-                    end_token=lease.ready_tokens, chain_hash=lease.chain_hash, blocks=blocks
-                )
-                await self._steps.stage(blocks)
-                if self._checksums and not reader.skips_checksums:
-                    ready.checksums.extend(await self._memory.checksums(blocks))
-                await context.write(kv_pb2.FetchResponse(range=ready))
+            if staging and staging.done():
+                await context.write(kv_pb2.FetchResponse(range=staging.result()))
+                staging = None
+            elif not staging and reader.first_block is not None and first < len(lease.blocks):
+                staging, announced = self._start_staging(lease, first, reader), len(lease.blocks)
             elif time.monotonic() >= heartbeat_at:
                 heartbeat_at = time.monotonic() + self._heartbeat_s
                 await context.write(kv_pb2.FetchResponse(heartbeat=kv_pb2.Heartbeat()))
@@ -107,6 +108,35 @@ class KvService:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(heartbeat_at - time.monotonic()):
                         await lease.changed()
+
+    def _start_staging(
+        self, lease: Lease, first: int, reader: "_Reader"
+    ) -> asyncio.Task[kv_pb2.Range]:
+        """A copy from a device waits behind a step, so it may outlast both heartbeats and lease.
+
+        It holds its blocks, or it could land on KV that their next owner has fetched.
+        """
+        blocks = lease.blocks[first:]
+        ready = kv_pb2.Range(
+            end_token=lease.ready_tokens, chain_hash=lease.chain_hash, blocks=blocks
+        )
+
+        async def stage() -> kv_pb2.Range:
+            try:
+                with self._watchdog.watching():
+                    await self._steps.stage(blocks)
+                if self._checksums and not reader.skips_checksums:
+                    ready.checksums.extend(await self._memory.checksums(blocks))
+                return ready
+            finally:
+                self._steps.release(blocks)
+                lease.notify()
+
+        self._steps.scheduler.pool.retain(blocks)
+        task = asyncio.create_task(stage())
+        self._stagings.add(task)
+        task.add_done_callback(self._stagings.remove)
+        return task
 
 
 class _Reader:

@@ -68,7 +68,7 @@ class Worker:
         self.leases = Leases(self.steps, memory, settings.lease_s)
         self.fetcher = Fetcher(self.steps, memory, tickets, self._watchdog, settings)
         self.kv_service = KvService(
-            self.steps, memory, self.leases, tickets, settings, self.fetcher
+            self.steps, memory, self.leases, tickets, settings, self.fetcher, self._watchdog
         )
 
     async def run(self) -> None:
