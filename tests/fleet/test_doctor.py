@@ -53,6 +53,13 @@ def test_efa_must_be_up_and_passed_in(tmp_path, monkeypatch, state, handle, verd
     assert detail in efa.detail
 
 
+@pytest.mark.extended
+def test_an_address_needs_a_port():
+    result = run_kvferry("doctor", "--source=127.0.0.1", "--reader=127.0.0.1")
+    assert result.returncode == 2
+    assert "is not HOST:PORT" in result.stderr
+
+
 @pytest.fixture(scope="module")
 def plain(shared_cluster):
     return shared_cluster.worker("decode", "--transport=zmq", "--no-kv-checksums")

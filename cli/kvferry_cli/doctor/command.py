@@ -9,6 +9,7 @@ from rich.text import Text
 
 from kvferry_cli.connection import AdminFlags
 from kvferry_cli.doctor.finding import Verdict
+from kvferry_common.addresses import split_address
 from kvferry_transport.base import TransportSettings
 
 _COLOURS = {Verdict.OK: "green", Verdict.WARNING: "yellow", Verdict.FAILED: "red"}
@@ -22,14 +23,27 @@ def _path_flag(text: str, **settings: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="A path", **settings)
 
 
+def _address_flag(text: str) -> Any:
+    def check(address: str | None) -> str | None:
+        """gRPC would take a missing port for 443, and wrap one that is too large."""
+        try:
+            if address is not None:
+                split_address(address)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from error
+        return address
+
+    return _path_flag(text, callback=check, metavar="HOST:PORT")
+
+
 def doctor(
     context: typer.Context,
     connection: AdminFlags,
     transport: Annotated[str, _as_for_workers()] = "auto",
     nixl_backend: Annotated[str, _as_for_workers()] = TransportSettings.nixl_backend,
     encrypt_kv: Annotated[bool, _as_for_workers()] = TransportSettings.encrypt,
-    source: Annotated[str | None, _path_flag("The gRPC address of the worker to read.")] = None,
-    reader: Annotated[str | None, _path_flag("That of the worker that reads.")] = None,
+    source: Annotated[str | None, _address_flag("The gRPC address of the worker to read.")] = None,
+    reader: Annotated[str | None, _address_flag("That of the worker that reads.")] = None,
     tokens: Annotated[int, _path_flag("How long a prompt's KV to move.", min=1)] = 512,
     as_json: Annotated[
         bool, typer.Option("--json", envvar="KVFERRY_JSON", help="Print the findings as JSON.")
