@@ -35,7 +35,7 @@ def test_a_host_is_checked_and_a_misspelt_variable_is_named_without_its_value():
     [
         ("4: ACTIVE", True, "ok", "uverbs0"),
         ("1: DOWN", True, "failed", "the port of rdmap0 is not active"),
-        ("4: ACTIVE", False, "failed", "a pod has to request vpc.amazonaws.com/efa"),
+        ("4: ACTIVE", False, "failed", "a pod has to claim EFA devices"),
     ],
 )
 def test_efa_must_be_up_and_passed_in(tmp_path, monkeypatch, state, handle, verdict, detail):

@@ -71,7 +71,10 @@ def _efa() -> Finding:
     # A container sees all of the host's devices in /sys, but only its own in /dev.
     handles = sorted(DEV.glob("infiniband/uverbs*"))
     if not handles:
-        advice = "no /dev/infiniband/uverbs*: a pod has to request vpc.amazonaws.com/efa"
+        advice = (
+            "no /dev/infiniband/uverbs*: a pod has to claim EFA devices through DRA or, "
+            "with the device plugin, request vpc.amazonaws.com/efa"
+        )
         return Finding("EFA", Verdict.FAILED, advice)
     return _devices("EFA", handles)
 
@@ -87,7 +90,10 @@ def _locked_memory() -> Finding:
         return Finding("locked memory", Verdict.OK, "unlimited")
     detail = f"{limit / (1 << 20):g} MiB"
     if rdma.rdma_drivers():
-        advice = "RDMA locks the whole pool, so set `ulimit -l unlimited` or grant IPC_LOCK"
+        advice = (
+            "RDMA locks the whole pool, so set `ulimit -l unlimited` or, for a pod, "
+            "LimitMEMLOCK=infinity in the node's containerd service"
+        )
         return Finding("locked memory", Verdict.WARNING, f"{detail}: {advice}")
     return Finding("locked memory", Verdict.OK, f"{detail}, which limits only RDMA")
 
