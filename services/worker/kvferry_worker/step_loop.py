@@ -70,11 +70,7 @@ class StepLoop:
     async def stage(self, blocks: Blocks[int]) -> None:
         """Returns once a transport can read the blocks, which a lease must hold."""
         if self._engine.through_host and not self.scheduler.limits.host_pool:
-            # The lease may end first, and the copy would then overwrite what a fetch puts there.
-            self.scheduler.pool.retain(held := list(blocks))
-            copying = self._submit_adopting(self._engine.stage, held)
-            copying.add_done_callback(lambda _: self.release(held))
-            await asyncio.shield(copying)
+            await asyncio.shield(self._submit_adopting(self._engine.stage, list(blocks)))
         for answer in self._engine.ranks.catch_up():  # Each must know that they are lent.
             await asyncio.wrap_future(answer)
 
