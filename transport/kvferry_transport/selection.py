@@ -137,6 +137,14 @@ class Transports:
             logger.warning("%s", message)
 
 
+def check_choice(name: str) -> None:
+    choices = ["auto", *sorted(entry_points(group=_GROUP).names)]
+    if name not in choices:
+        raise TransportError(
+            f"there is no transport named {name!r}; choose from {', '.join(choices)}"
+        )
+
+
 def auto_wants_nixl(settings: TransportSettings) -> bool:
     """Without RDMA hardware NIXL would run over TCP, as zmq does with less to go wrong."""
     return bool(efa_devices() if settings.nixl_backend == "LIBFABRIC" else rdma_drivers())
@@ -145,12 +153,9 @@ def auto_wants_nixl(settings: TransportSettings) -> bool:
 @contextlib.contextmanager
 def _starting(name: str, settings: TransportSettings) -> Iterator[type[Transport]]:
     """Loads a transport, and names it in any failure to start."""
-    installed = entry_points(group=_GROUP)
-    if name not in installed.names:
-        choices = ", ".join(["auto", *sorted(installed.names)])
-        raise TransportError(f"there is no transport named {name!r}; choose from {choices}")
+    check_choice(name)
     try:
-        kind = installed[name].load()
+        kind = entry_points(group=_GROUP)[name].load()
         if settings.encrypt and not kind.confidential:
             raise TransportError("it does not encrypt, and --encrypt-kv is set")
         yield kind

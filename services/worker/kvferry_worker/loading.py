@@ -17,7 +17,7 @@ from kvferry_engine.model_part import ModelPart
 from kvferry_engine.options import EngineOptions
 from kvferry_transport.base import TransportError
 from kvferry_transport.region import DeviceRegion, Region
-from kvferry_transport.selection import Transports
+from kvferry_transport.selection import Transports, check_choice
 from kvferry_worker.pool_memory import PoolMemory
 from kvferry_worker.ranks.following import Following
 from kvferry_worker.ranks.launcher import Launcher
@@ -79,6 +79,10 @@ class _Serving:
     """Starts one rank's transports, which decide what kind of memory its pool is in."""
 
     def __init__(self, settings: WorkerSettings, host: str) -> None:
+        try:
+            check_choice(settings.transport)
+        except TransportError as error:
+            raise StartupError(str(error)) from error
         self.advertised = settings.advertise_host or _reachable_name(host)
         self.from_device = settings.nixl_memory in ("DRAM", "VRAM")
         self._choice = settings.transport
