@@ -28,4 +28,5 @@ def test_partition_and_delay_change_no_stream(tiny_model, tmp_path):
         skip = pytest.fail if os.environ.get("CI") else pytest.skip
         skip("this needs Linux with iproute2, /dev/net/tun and user namespaces")
     command = [*isolated, sys.executable, "-m", "tests.fleet.partition", tiny_model, tmp_path]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=280)
+    env = {**os.environ, "KVFERRY_CLUSTER_SECRET": "beyond-loopback-needs-one"}
+    subprocess.run(command, cwd=ROOT, env=env, check=True, timeout=280)

@@ -85,7 +85,7 @@ async def test_status_has_plain_numbers_and_zeros(http, source):
 
 @pytest.mark.parametrize(
     ("body", "tokens", "sequences"),
-    [({}, 0, 1), ({"n": 3}, 1, 3), ({"stream": True}, 0, 1), ({"stream": True, "n": 3}, 1, 3)],
+    [({}, 0, 1), ({"n": 3}, 2, 3), ({"stream": True}, 0, 1), ({"stream": True, "n": 3}, 2, 3)],
 )
 async def test_a_disconnect_closes_the_source(server, source, body, tokens, sequences):
     source.script = [*[100] * tokens, asyncio.Event()]
