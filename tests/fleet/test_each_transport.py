@@ -1,6 +1,5 @@
 """SmolLM2 over each transport, and what a decoder does when its source is lost in mid-transfer."""
 
-import socket
 import sys
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import pytest
 from tests.support.cluster import Cluster, Server, Worker, until, wait_for_ready
 from tests.support.fabrics import IN_NAMESPACE, KINDS, Kind, pass_on_libfabric
 from tests.support.models import smollm2_folder
+from tests.support.ports import unused_port
 from tests.support.traffic import Stream, new_request
 
 pytestmark = pytest.mark.extended
@@ -23,11 +23,6 @@ class Fleet(NamedTuple):
     prefill: Worker
     decode: Worker
     coordinator: Server
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def start_fleet(cluster, kind, *prefill_flags, decode_prefix=()):
@@ -79,7 +74,7 @@ def assert_right(streams, worker):
 
 @pytest.mark.parametrize("kind", [each for each in KINDS if each.id != "curve"])
 def test_output_is_the_same_while_the_source_freezes_and_dies(cluster, kind):
-    ports = [f"--grpc-port={free_port()}", f"--kv-port={free_port()}"]
+    ports = [f"--grpc-port={unused_port()}", f"--kv-port={unused_port()}"]
     fleet = start_fleet(cluster, kind.require(), *ports)
     _, prefill, decode, coordinator = fleet
     assert_hands_over(fleet)

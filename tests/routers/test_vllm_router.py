@@ -1,7 +1,6 @@
 """The real vllm-router, from PyPI, in front of real workers."""
 
 import os
-import socket
 import subprocess
 import sys
 
@@ -10,24 +9,20 @@ import pytest
 
 from tests.routers.exchange import CHAT, COMPLETIONS, kv_moves, new_body, post, texts
 from tests.support.cluster import until
+from tests.support.ports import unused_port
 
 pytestmark = pytest.mark.extended
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
 def router(pair, tmp_path_factory):
     if not os.environ.get("CI"):
         pytest.importorskip("vllm_router", reason="pip install vllm-router")
-    port, log = free_port(), tmp_path_factory.mktemp("router") / "log"
+    port, log = unused_port(), tmp_path_factory.mktemp("router") / "log"
     command = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
     command += ["--prefill", pair[0].url, "--decode", pair[1].url, "--policy=round_robin"]
     command += ["--host=127.0.0.1", f"--port={port}", "--worker-startup-check-interval=1"]
-    command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
+    command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={unused_port()}"]
     url = f"http://127.0.0.1:{port}"
 
     def answers():

@@ -1,9 +1,9 @@
 import itertools
-import socket
 
 import pytest
 
 from tests.support.fabrics import KINDS
+from tests.support.ports import unused_port
 from tests.transport.peer import Peer, start_transport
 
 _seeds = itertools.count()
@@ -56,5 +56,4 @@ def memory(local):
 
 @pytest.fixture
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return unused_port()
