@@ -37,6 +37,11 @@ def test_what_stops_a_run_is_named(tmp_path, monkeypatch, arguments, cause):
     assert cause in result.output.splitlines()[-1]
 
 
+def heed_ctrl_c():
+    """A shell starts its background jobs, and so perhaps this test, with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.mark.extended
 def test_runs_that_are_killed_add_up_to_an_undisturbed_one(tiny_model, tmp_path):
     lines = [request(str(n), seed=n, max_tokens=200, ignore_eos=True) for n in range(40)]
@@ -51,7 +56,9 @@ def test_runs_that_are_killed_add_up_to_an_undisturbed_one(tiny_model, tmp_path)
     finished = set()
     for ending, status in [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)]:
         slowly = [sys.executable, "-m", "kvferry_cli", *command, "-o", output, "--concurrency=1"]
-        with subprocess.Popen([*slowly, *flags], stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            [*slowly, *flags], stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+        ) as process:
             until(lambda: len(finished_lines()) > len(finished) + 2, 240)  # noqa: B023
             cluster = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(ending)
