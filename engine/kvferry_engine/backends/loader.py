@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from kvferry_common.errors import StartupError
 from kvferry_engine.backends.base import Backend
-from kvferry_engine.kv_layout import PAGE_TOKENS, KvLayout
+from kvferry_engine.kv_layout import KvLayout
 from kvferry_engine.model.config import ModelConfig
 
 
@@ -54,8 +53,6 @@ class Loader(ABC):
 
     def layout(self, block_size: int) -> KvLayout:
         """Of the whole model."""
-        if block_size % PAGE_TOKENS:
-            raise StartupError(f"--block-size must be a multiple of {PAGE_TOKENS}")
         shape = self.shape
         return KvLayout(shape.layers, shape.kv_heads, shape.head_dim, block_size, self.kv_dtype)
 

@@ -6,6 +6,7 @@ import pkgutil
 from kvferry_common.errors import StartupError
 from kvferry_common.model_files import ModelFiles
 from kvferry_engine.backends.loader import Loader
+from kvferry_engine.kv_layout import PAGE_TOKENS
 from kvferry_engine.model.config import OtherModelError, read_config
 from kvferry_engine.options import EngineOptions
 
@@ -21,6 +22,8 @@ _LOADERS = {
 
 
 def choose_loader(files: ModelFiles, options: EngineOptions) -> Loader:
+    if options.block_size % PAGE_TOKENS:
+        raise StartupError(f"--block-size must be a multiple of {PAGE_TOKENS}")
     name = options.backend
     if name == "auto":
         name, reason = _best_backend(files, options)
