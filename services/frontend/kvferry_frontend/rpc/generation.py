@@ -55,8 +55,11 @@ class _GenerationServicer:
             if delta.finish_reason and (finished := finished + 1) == len(job.choices):
                 response.usage.CopyFrom(generation_pb2.Usage(**job.usage._asdict()))
             try:
-                async with writing:
+                if len(job.choices) == 1:  # The lock would show in the cost of each token.
                     await context.write(response)
+                else:
+                    async with writing:
+                        await context.write(response)
             except grpc.aio.InternalError as error:
                 # A write can find the caller gone just before gRPC cancels the task.
                 raise asyncio.CancelledError from error
