@@ -5,12 +5,12 @@ from typing import Any
 
 import grpc
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvferry_common.errors import UnauthenticatedError
 from kvferry_common.security import Door, Security
 from kvferry_common.telemetry import meter
+from kvferry_frontend.http.errors import error_response
 
 _OPEN_PATHS = ("/health", "/live", "/metrics", "/ui", "/ui/")
 _OPEN_FOLDER = "/ui/static/"
@@ -39,14 +39,8 @@ class HttpGuard:
                 self._security.check(Door.PUBLIC, Headers(scope=scope).get("authorization", ""))
             except UnauthenticatedError as error:
                 _refusals.add(1, {"protocol": "http"})
-                app = _refusal(error)
+                app = error_response(error, {"www-authenticate": "Bearer"})
         await app(scope, receive, send)
-
-
-def _refusal(error: UnauthenticatedError) -> JSONResponse:
-    details = {"type": "invalid_request_error", "param": None, "code": "invalid_api_key"}
-    body = {"error": {"message": str(error), **details}}
-    return JSONResponse(body, 401, {"www-authenticate": "Bearer"})
 
 
 class GrpcGuard(grpc.aio.ServerInterceptor):

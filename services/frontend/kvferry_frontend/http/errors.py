@@ -14,6 +14,7 @@ _RETRY_AFTER_S = 1
 
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
     grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
     grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
     grpc.StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
@@ -41,6 +42,8 @@ def error_json(error: RequestError) -> str:
     else:
         kind = "invalid_request_error" if status < 500 else "server_error"
     code = "model_not_found" if (status, error.field) == (404, "model") else error.code.name.lower()
+    if status is HTTPStatus.UNAUTHORIZED:
+        code = "invalid_api_key"
     return to_json(
         {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
     )
