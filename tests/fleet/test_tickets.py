@@ -34,6 +34,7 @@ def workers(shared_cluster):
         "prefill": shared_cluster.worker("prefill", "--kv-blocks=40"),
         "brief": shared_cluster.worker("prefill", "--lease-seconds=1"),
         "decode": shared_cluster.worker("decode", "--kv-blocks=40"),
+        "patient": shared_cluster.worker("decode", "--failure-timeout=1000"),
         "other_blocks": shared_cluster.worker("decode", "--block-size=64"),
     }
 
@@ -108,6 +109,25 @@ def test_a_ticket_dies_with_its_call(prefill, decode, solo):
     assert_outcome(decode, sequence, ticket, UNUSABLE, solo)
 
 
+@pytest.mark.parametrize("before_the_fetch", [True, False])
+def test_a_request_that_ends_at_the_source_first_fails_no_fetch(prefill, workers, before_the_fetch):
+    reader, sequence = workers["patient"], new_sequence(100)
+    reader.inject(transfer="late")
+    with contextlib.ExitStack() as lease:
+        ticket = lease.enter_context(prefilled(prefill, sequence))
+        if before_the_fetch:
+            lease.close()
+            prefill.wait_until_clean()
+        with decoding(reader, sequence, ticket):
+            until(lambda: reader["pinned_blocks"] or reader["failed_fetches"])
+            lease.close()
+            prefill.wait_until_clean()
+            reader.inject(transfer=None)
+            new_request(20, 200).answer(reader)  # By its end, the reader has long heard.
+    reader.wait_until_clean()
+    assert reader["failed_fetches"] == 0
+
+
 @pytest.mark.parametrize("length", [50, 100, 150])
 def test_a_ticket_for_another_prompt_is_not_used(prefill, decode, solo, length):
     with prefilled(prefill, new_sequence(100)) as ticket:
@@ -156,11 +176,11 @@ def test_another_block_size_is_not_read(prefill, workers, solo):
     assert "differs from this worker in block size (16, 64)" in workers["other_blocks"].log
 
 
-def test_an_unread_lease_expires(workers, decode, solo):
+def test_an_unread_lease_expires_and_its_reader_recomputes_at_once(workers, solo):
     sequence = new_sequence(100)
     with prefilled(workers["brief"], sequence) as ticket:
         workers["brief"].wait_until_clean()
-        assert_outcome(decode, sequence, ticket, UNUSABLE, solo)
+        assert_outcome(workers["patient"], sequence, ticket, UNUSABLE, solo)
 
 
 def test_an_open_fetch_renews_its_lease(workers, decode):

@@ -98,17 +98,16 @@ class DirectSource:
 
             job.on_step = announce
             batch = await job.tokens.get()
-            kept = asyncio.create_task(_keep_until_read(lease, lending.pop_all()))
+            kept = asyncio.create_task(self._keep_until_read(lease, lending.pop_all()))
             self._lent.add(kept)
             kept.add_done_callback(self._lent.discard)
         return batch._replace(ticket=worker.tickets.write(lease))
 
-
-async def _keep_until_read(lease: Lease, lending: AsyncExitStack) -> None:
-    """No router says when it is done with a ticket. One that nobody reads expires."""
-    async with lending:
-        while not lease.ended.is_set():
-            await asyncio.sleep(_CHECK_INTERVAL_S)
-            was_read = lease.renewed_at > lease.extended_at and not lease.open_fetches
-            if was_read and time.monotonic() - lease.renewed_at > _LINGER_S:
-                return
+    async def _keep_until_read(self, lease: Lease, lending: AsyncExitStack) -> None:
+        """No router says when it is done with a ticket. One that nobody reads expires."""
+        async with lending:
+            while not lease.ended.is_set():
+                await asyncio.sleep(_CHECK_INTERVAL_S)
+                was_read = lease.renewed_at > lease.extended_at and not lease.open_fetches
+                if was_read and time.monotonic() - lease.renewed_at > _LINGER_S:
+                    self._worker.leases.end(lease)

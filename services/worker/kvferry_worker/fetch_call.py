@@ -11,7 +11,9 @@ from kvferry_common.tracing import current_request_id, trace_metadata
 from kvferry_transport.base import TransportError
 from kvferry_worker.tickets import UnusableTicketError
 
-_GONE = "the lease is gone"
+
+class WithdrawnLeaseError(UnusableTicketError):
+    """The call that held the lease has ended."""
 
 
 class FetchCall:
@@ -60,7 +62,7 @@ class FetchCall:
         self._requests.put_nowait(kv_pb2.FetchRequest(confirm=kv_pb2.Confirm()))
         while isinstance(event := await self._events.get(), kv_pb2.FetchResponse):
             if event.HasField("gone"):
-                raise UnusableTicketError(_GONE)
+                raise _lease_gone(event.gone)
             if event.HasField("confirmed"):
                 return
 
@@ -69,7 +71,7 @@ class FetchCall:
         if isinstance(event, Exception):
             raise event
         if event.HasField("gone"):
-            raise UnusableTicketError(_GONE)
+            raise _lease_gone(event.gone)
         if event.WhichOneof("event") != kind:
             raise TransportError(f"the source sent {event.WhichOneof('event')} in place of {kind}")
         return event
@@ -95,6 +97,10 @@ class FetchCall:
         except (grpc.aio.AioRpcError, TimeoutError, StopAsyncIteration) as error:
             self.failure = source_failure(error)
             self._events.put_nowait(self.failure)
+
+
+def _lease_gone(gone: kv_pb2.Gone) -> UnusableTicketError:
+    return (WithdrawnLeaseError if gone.withdrawn else UnusableTicketError)("the lease is gone")
 
 
 def source_failure(error: Exception) -> TransportError:

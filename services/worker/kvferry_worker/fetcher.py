@@ -15,7 +15,7 @@ from kvferry_common.tracing import current_request_id, mark_failed, trace_metada
 from kvferry_transport.base import TransportError, UnquietError
 from kvferry_worker import metrics
 from kvferry_worker.copier import Copier
-from kvferry_worker.fetch_call import FetchCall, source_failure
+from kvferry_worker.fetch_call import FetchCall, WithdrawnLeaseError, source_failure
 from kvferry_worker.job import Job
 from kvferry_worker.peers import Peers
 from kvferry_worker.pool_memory import PoolMemory, Source
@@ -26,6 +26,8 @@ from kvferry_worker.tickets import Tickets, UnusableTicketError
 from kvferry_worker.watchdog import Watchdog
 
 logger = logging.getLogger("kvferry.fetch")
+
+_CANCELLATION_SHARE_OF_TIMEOUT = 1 / 4
 
 
 class Fetcher:
@@ -77,6 +79,10 @@ class Fetcher:
             try:
                 await fetching
             except (UnusableTicketError, TransportError) as error:
+                if isinstance(error, WithdrawnLeaseError):
+                    # A request's end reaches its two workers in either order. If this call is
+                    # cancelled meanwhile, there is nothing to recompute and nothing has failed.
+                    await asyncio.sleep(self._timeout_s * _CANCELLATION_SHARE_OF_TIMEOUT)
                 mark_failed(span, error)
                 logger.warning("computing KV that could not be fetched: %s", error)
                 self.failures += 1

@@ -20,7 +20,6 @@ from kvferry_worker.tickets import Tickets, UnusableTicketError
 from kvferry_worker.watchdog import Watchdog
 
 _FetchContext = grpc.aio.ServicerContext[kv_pb2.FetchRequest, kv_pb2.FetchResponse]
-_GONE = kv_pb2.FetchResponse(gone=kv_pb2.Gone())
 
 
 class KvService:
@@ -67,14 +66,14 @@ class KvService:
         async with rpc_scope("kvferry.v1.KvService/Fetch", opening.request_id, context):
             lease = self._leases.find(opening.lease_id)
             if lease is None or opening.incarnation != self._tickets.incarnation:
-                await context.write(_GONE)
+                await context.write(self._gone(opening.lease_id))
                 async for _ in requests:
                     pass
                 return
             with _Reader(lease, requests) as reader:
                 await self._announce(lease, reader, context)
                 if lease.ended.is_set():
-                    await context.write(_GONE)
+                    await context.write(self._gone(lease.id))
                     await reader.listening
                 elif reader.bytes_read is not None:
                     self.bytes_sent += reader.bytes_read
@@ -89,6 +88,10 @@ class KvService:
             return await self._fetcher.probe(request.ticket)
         except (UnusableTicketError, TransportError) as error:
             return kv_pb2.ProbeResponse(failure=str(error))
+
+    def _gone(self, lease_id: str) -> kv_pb2.FetchResponse:
+        withdrawn = self._leases.was_withdrawn(lease_id)
+        return kv_pb2.FetchResponse(gone=kv_pb2.Gone(withdrawn=withdrawn))
 
     async def _announce(self, lease: Lease, reader: "_Reader", context: _FetchContext) -> None:
         """Returns once the reader has confirmed or left, or the lease has ended."""

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ from kvferry_worker.step_loop import StepLoop
 _CHECK_INTERVAL_S = 0.1
 _GRACE_S = 0.5
 """Time for a reader to arrive before its lease may be revoked."""
+_WITHDRAWALS_KEPT = 1024
 
 
 class Lease:
@@ -49,6 +51,7 @@ class Leases:
         self._steps = steps
         self._memory = memory
         self._leases: dict[str, Lease] = {}
+        self._withdrawn: deque[str] = deque(maxlen=_WITHDRAWALS_KEPT)
         self._granted = asyncio.Event()
 
     def __len__(self) -> int:
@@ -56,6 +59,10 @@ class Leases:
 
     def find(self, lease_id: str) -> Lease | None:
         return self._leases.get(lease_id)
+
+    def was_withdrawn(self, lease_id: str) -> bool:
+        """Whether it ended with the call that held it, rather than by this worker's choice."""
+        return lease_id in self._withdrawn
 
     @contextmanager
     def grant(self, token_count: int) -> Iterator[Lease]:
@@ -65,7 +72,16 @@ class Leases:
         try:
             yield lease
         finally:
-            self._end(lease)
+            if not lease.ended.is_set():
+                self._withdrawn.append(lease.id)
+            self.end(lease)
+
+    def end(self, lease: Lease) -> None:
+        if self._leases.pop(lease.id, None):
+            self._memory.take_back(lease.blocks)
+            self._steps.release(lease.blocks)
+            lease.ended.set()
+            lease.notify()
 
     def extend(
         self, lease: Lease, token_count: int, blocks: Sequence[int], chain_hash: bytes
@@ -96,7 +112,7 @@ class Leases:
         expired = [lease for lease in complete if now - lease.renewed_at > self.lease_s]
         revocable = [lease for lease in complete if self._may_revoke(lease, now)]
         for lease in expired or revocable[:1]:
-            self._end(lease)
+            self.end(lease)
 
     def _may_revoke(self, lease: Lease, now: float) -> bool:
         if now - lease.extended_at < _GRACE_S:
@@ -110,10 +126,3 @@ class Leases:
             case Shortage.STREAM:
                 # Streams do not, or two workers could each wait for the other's room.
                 return not lease.reading_fetches
-
-    def _end(self, lease: Lease) -> None:
-        if self._leases.pop(lease.id, None):
-            self._memory.take_back(lease.blocks)
-            self._steps.release(lease.blocks)
-            lease.ended.set()
-            lease.notify()
