@@ -32,6 +32,7 @@ class GrpcService(NamedTuple):
 
 
 def new_server(*interceptors: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
     return grpc.aio.server(
         interceptors=interceptors,
         options=(
@@ -48,6 +49,11 @@ def new_server(*interceptors: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
             ("grpc.http2.max_pings_without_data", 0),
         ),
     )
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC logs a stack trace if a caller cancels just as its call's status is being sent."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 @asynccontextmanager
