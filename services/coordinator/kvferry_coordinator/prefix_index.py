@@ -72,7 +72,13 @@ class PrefixIndex(Generic[Holder]):
             else:
                 del self._holders[block_hash]
 
-    def look_up(self, hashes: Sequence[bytes], block_size: int) -> Hits[Holder]:
+    def look_up(
+        self, hashes: Sequence[bytes], block_size: int, stride: int | None = None
+    ) -> Hits[Holder]:
+        """If every holder has added each `stride`th block, the search ends at the first missing."""
         holders = self._holders
+        if stride:
+            missing = (at for at in range(0, len(hashes), stride) if hashes[at] not in holders)
+            hashes = hashes[: next(missing, None)]
         found = itertools.compress(itertools.count(), map(holders.__contains__, hashes))
         return Hits([((each + 1) * block_size, holders[hashes[each]]) for each in found][::-1])

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from kvferry.v1 import worker_pb2
 from kvferry_common.fleet import State
 from kvferry_coordinator.prefix_index import PrefixIndex
-from kvferry_coordinator.views import SequenceView, WorkerView
+from kvferry_coordinator.views import EXPECTED_STRIDE, SequenceView, WorkerView
 
 Worker = TypeVar("Worker", bound=WorkerView)
 
@@ -83,7 +83,7 @@ class Roster(Generic[Worker]):
         for block_size, sample in by_block_size.items():
             hashes = sequence.hashes(block_size)
             here = self.cached.look_up(hashes, block_size)
-            coming = self.expected.look_up(hashes, block_size)
+            coming = self.expected.look_up(hashes, block_size, EXPECTED_STRIDE)
             for hits in (here, coming):
                 holders = hits.best_holders(_HOLDERS, self._rng)
                 sample += [each for each in holders if each.status.state in _SERVING]

@@ -8,7 +8,7 @@ from kvferry_common.block_hashes import HashChain
 from kvferry_common.fleet import State
 from kvferry_coordinator.prefix_index import PrefixIndex
 
-_EXPECTED_STRIDE = 16
+EXPECTED_STRIDE = 16
 """Beyond a placed sequence's first blocks, only every so many and its last are indexed."""
 
 
@@ -107,7 +107,7 @@ class WorkerView:
         return fits and not self.suspect and sequence.fingerprint in (None, self.fingerprint)
 
     def place(self, placement: Placement) -> None:
-        hashes, stride = placement.sequence.hashes(self.fingerprint.block_size), _EXPECTED_STRIDE
+        hashes, stride = placement.sequence.hashes(self.fingerprint.block_size), EXPECTED_STRIDE
         self.placements[placement] = hashes[:stride] + hashes[stride::stride] + hashes[-1:]
         self._expected.add(self, self.placements[placement])
 
