@@ -11,10 +11,9 @@ from kvferry_cli.bench.workloads import Arrival, Workload
 from kvferry_cli.flag_groups import with_flag_groups
 from kvferry_cli.plan.command import plan
 from kvferry_cli.plan.lengths import parse_lengths
-from kvferry_cli.plan.loads import Load, Sizing
+from kvferry_cli.plan.loads import Sizing
 from kvferry_cli.plan.profile import write_profile
 from kvferry_cli.plan.search import Search
-from kvferry_cli.plan.simulation import Fleet
 from kvferry_cli.plan.trials import Trials
 from tests.plan.profiles import profile
 
@@ -130,12 +129,18 @@ def test_a_long_trace_is_planned_for_its_busiest_stretch():
     assert load.is_judged(2009.9 - load.offset_s)
 
 
-@pytest.mark.parametrize("fleet", [Fleet(13, 47, 8), Fleet(40, 3), Fleet(0, 30)])
-def test_no_worker_of_a_slice_is_less_busy_than_in_the_whole(fleet):
-    part, share = Load(Workload(), share=0.2).slice_of(fleet)
-    assert part.workers < fleet.workers / 2
-    for sliced, whole in zip(part[:2], fleet[:2], strict=True):
-        assert 0.8 * share * whole <= sliced <= share * whole + 1e-9
+def test_a_target_too_far_off_to_simulate_is_tightened_and_said_to_be():
+    fleet = ["--prefill=2", "--decode=1"]
+    assert "This is for a first token" not in run(*LOAD, *fleet, "--max-ttft-ms=1e4").stdout
+    result = run(*LOAD, *fleet, "--max-ttft-ms=1e7")
+    assert result.exit_code == 0
+    assert re.search(r"This is for a first token within 1\d,\d{3} ms", result.stdout)
+
+
+def test_a_link_that_falls_behind_fails_however_patient_the_targets():
+    flags = [*LOAD, TTFT, "--prefill=4", "--decode=1"]  # The KV comes to 0.77 Gbit/s.
+    assert run(*flags, "--link-gbps=0.8").exit_code == 0
+    assert "work arrives faster than they can do it" in run(*flags, "--link-gbps=0.75").stdout
 
 
 @pytest.mark.parametrize(

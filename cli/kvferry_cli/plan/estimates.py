@@ -8,8 +8,10 @@ from typing import NamedTuple
 from kvferry_cli.bench.figures import LatencyTargets
 from kvferry_cli.bench.workloads import Workload
 from kvferry_cli.plan.profile import Profile, WorkerProfile
-from kvferry_cli.plan.simulation import front_door_s
+from kvferry_cli.plan.simulation import ASSUMED_LINK, front_door_s
 from kvferry_cli.plan.timing import StepTimes
+
+_SAMPLE = 1000
 
 
 class Size(NamedTuple):
@@ -21,11 +23,20 @@ class Size(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Seconds of a worker's time, if it were never idle and its batches as large as allowed."""
+    """Seconds of a worker, or of its link, if never idle and with batches as large as allowed."""
 
     prefill_s: float
     decode_s: float
     colocated_s: float
+
+
+class Lifetime(NamedTuple):
+    """Of an average request that only just meets the targets."""
+
+    prompt_s: float
+    """On an idle worker."""
+    first_token_s: float
+    answer_s: float
 
 
 def sizes_of(workload: Workload, profile: Profile) -> list[Size]:
@@ -51,13 +62,19 @@ def work_of(sizes: Sequence[Size], profile: Profile, targets: LatencyTargets) ->
     # A prompt may ride on a step that decodes anyway.
     riding_s = sum(decode.riding_work_s(each.cached, each.prompt) for each in sizes)
     prefill_s = sum(prefill.prompt_work_s(each.cached, each.prompt) for each in sizes)
-    return Work(prefill_s, decode_s, decode_s + riding_s)
+    moved = sum(each.prompt - each.cached for each in sizes if each.output > 1)
+    moved_bytes = moved * profile.decode.block_bytes / profile.decode.block_size
+    link_s = moved_bytes / (profile.link or ASSUMED_LINK).bytes_per_s
+    return Work(max(prefill_s, link_s), max(decode_s, link_s), decode_s + riding_s)
 
 
-def lifetime_s(sizes: Sequence[Size], profile: Profile, targets: LatencyTargets) -> float:
-    """Of an average request that only just meets the targets."""
+def lifetime_of(sizes: Sequence[Size], profile: Profile, targets: LatencyTargets) -> Lifetime:
+    times = StepTimes(profile.prefill)
+    sample = sizes[:: math.ceil(len(sizes) / _SAMPLE)]
+    prompt_s = statistics.fmean(times.prompt_s(each.cached, each.prompt) for each in sample)
     step_s = min(max(_steps(sizes, profile.decode).values()), gap_target_s(targets))
-    return (targets.ttft_ms or 0) / 1000 + step_s * statistics.fmean(s.output for s in sizes)
+    answer_s = step_s * statistics.fmean(each.output for each in sizes)
+    return Lifetime(prompt_s, (targets.ttft_ms or 0) / 1000, answer_s)
 
 
 def gap_target_s(targets: LatencyTargets) -> float:

@@ -12,15 +12,16 @@ from kvferry_cli.bench.figures import LatencyTargets
 from kvferry_cli.bench.prompts import Segment
 from kvferry_cli.bench.workloads import Arrival, Workload
 from kvferry_cli.plan.errors import PlanError
-from kvferry_cli.plan.estimates import Size, lifetime_s, sizes_of
+from kvferry_cli.plan.estimates import Lifetime, Size, lifetime_of, sizes_of, work_of
 from kvferry_cli.plan.lengths import Lengths, draw
 from kvferry_cli.plan.profile import Profile
-from kvferry_cli.plan.simulation import Fleet
 
 _BUDGET_S = 1.2
 """Of this process's time for one simulation, as `_cost_s` reckons it."""
 _LIFETIMES = 5
 """The least that a steady load lasts. The first warms the fleet up, and the last goes unjudged."""
+_SHORTEST_QUEUE = 50
+"""In requests for each worker: a target that allows no more than this is never tightened."""
 _MOST_ARRIVALS = 1_000_000
 
 
@@ -35,35 +36,37 @@ class Load:
     """Requests this close to either end are not judged."""
     offset_s: float | None = None
     """Where it begins, if it is part of a trace."""
+    longest_wait_s: float | None = None
+    """If set, it stands in for a target for the first token that is too far off to simulate."""
 
     @property
     def span_s(self) -> float:
         arrivals = self.workload.arrivals
         return self.until_s or (arrivals[-1].at_s if arrivals else 0.0)
 
+    @property
+    def is_steady(self) -> bool:
+        return self.until_s is not None and self.offset_s is None
+
     def is_judged(self, sent_s: float) -> bool:
         return self.margin_s <= sent_s <= (self.until_s or math.inf) - self.margin_s
 
-    def slice_of(self, fleet: Fleet) -> tuple[Fleet, float]:
-        """A smaller fleet of about the same ratio, and the share of the load that it gets.
-
-        Each of its workers is at least as busy as in the whole, and has fewer peers to share a
-        burst with, so a slice errs towards too many workers.
-        """
-        if self.share >= 1:
-            return fleet, 1.0
-        sizes = [each for each in (fleet.prefill, fleet.decode) if each]
-        most = max(self.share, 1 / min(sizes))
-
-        def merit(counts: tuple[int, ...]) -> float:
-            shares = [count / size for count, size in zip(counts, sizes, strict=True)]
-            return min(shares) / max(shares) * (1 - 0.25 / min(counts))
-
-        ranges = [range(1, math.floor(most * size + 1e-9) + 1) for size in sizes]
-        counts = max(itertools.product(*ranges), key=merit)
-        share = max(count / size for count, size in zip(counts, sizes, strict=True))
-        coordinators = max(1, round(fleet.coordinators * share))
-        return Fleet(counts[0] if fleet.prefill else 0, counts[-1], coordinators), share
+    def briefly(self, margin_s: float, work: Sequence[float]) -> "Load":
+        """The least of it that shows requests of that lifetime. Each arrival brings some work."""
+        arrivals = self.workload.arrivals
+        affordable = self.share * len(arrivals)
+        span_s = max(_LIFETIMES * margin_s, self.span_s * self.share)
+        if span_s >= self.span_s:
+            return self
+        if self.is_steady:
+            # By chance, so short a stretch would have another rate than the whole.
+            rate = len(arrivals) / self.span_s
+            kept = at_rate(Workload(arrivals=arrivals[: math.ceil(rate * span_s)]), rate)
+        else:
+            offset_s = _busiest(arrivals, work, span_s) - margin_s
+            span_s += 2 * margin_s
+            kept = _shifted(arrivals[_during(arrivals, offset_s, span_s)], offset_s)
+        return Load(kept, affordable / len(kept.arrivals), span_s, margin_s)
 
     def thinned(self, share: float) -> Workload:
         """Evenly by size, so that the part has the lengths of the whole."""
@@ -95,40 +98,40 @@ class Sizing:
             )
 
         sizes = sizes_of(Workload(arrivals=arrivals(500, 1)), self.profile)
-        margin_s, affordable = self._scale(sizes)
+        lifetime, affordable = self._scale(sizes)
+        # A worker that keeps up at all seldom has a queue this long, so this costs few workers.
+        queue = max(_SHORTEST_QUEUE, affordable / _LIFETIMES / 2)
+        patience_s = queue * work_of(sizes, self.profile, self.targets).colocated_s / len(sizes)
+        wait_s = patience_s if 0 < patience_s < lifetime.first_token_s else None
+        margin_s = (wait_s or lifetime.first_token_s) + lifetime.answer_s
         span_s = max(_LIFETIMES * margin_s, affordable / rate)
         if (count := math.ceil(rate * span_s)) > _MOST_ARRIVALS:
             raise PlanError(f"--rate {rate:g} is too much to simulate: plan a part of the load")
         workload = Workload(arrivals=arrivals(count, count / rate))
-        return Load(workload, (affordable + 1) / count, count / rate, margin_s)
+        return Load(workload, (affordable + 1) / count, count / rate, margin_s, None, wait_s)
 
     def replay(self, workload: Workload) -> Load:
         """All of it if that is affordable, and otherwise its busiest stretch."""
         arrivals = workload.arrivals
         sizes = sizes_of(workload, self.profile)
-        margin_s, affordable = self._scale(sizes)
+        lifetime, affordable = self._scale(sizes)
+        margin_s = lifetime.first_token_s + lifetime.answer_s
         whole = Load(workload, min(1.0, affordable / len(arrivals)))
         span_s = max(_LIFETIMES * margin_s, whole.span_s * whole.share)
         if span_s >= whole.span_s:
             return whole
 
-        times = [each.at_s for each in arrivals]
-        totals = [0.0, *itertools.accumulate(map(self._busy_s, sizes))]
-        starts = range(bisect.bisect(times, whole.span_s - span_s))
-        stretches = ((first, bisect.bisect(times, times[first] + span_s)) for first in starts)
-        first, _ = max(stretches, key=lambda each: totals[each[1]] - totals[each[0]])
         # The margins come on top, so that all of the peak is judged.
-        offset_s = times[first] - margin_s
-        first = bisect.bisect_left(times, offset_s)
-        end = bisect.bisect(times, offset_s + span_s + 2 * margin_s)
-        kept = tuple(each._replace(at_s=each.at_s - offset_s) for each in arrivals[first:end])
-        share = _BUDGET_S * self.effort / sum(map(self._cost_s, sizes[first:end]))
-        return Load(Workload(arrivals=kept), share, span_s + 2 * margin_s, margin_s, offset_s)
+        offset_s = _busiest(arrivals, list(map(self._busy_s, sizes)), span_s) - margin_s
+        span_s += 2 * margin_s
+        kept = _during(arrivals, offset_s, span_s)
+        share = _BUDGET_S * self.effort / sum(map(self._cost_s, sizes[kept]))
+        return Load(_shifted(arrivals[kept], offset_s), share, span_s, margin_s, offset_s)
 
-    def _scale(self, sizes: Sequence[Size]) -> tuple[float, float]:
+    def _scale(self, sizes: Sequence[Size]) -> tuple[Lifetime, float]:
         """A request's lifetime, and how many requests one simulation can afford."""
         affordable = _BUDGET_S * self.effort / statistics.fmean(map(self._cost_s, sizes))
-        return lifetime_s(sizes, self.profile, self.targets), max(50, affordable)
+        return lifetime_of(sizes, self.profile, self.targets), max(50, affordable)
 
     def _cost_s(self, size: Size) -> float:
         """Roughly what simulating a request takes. A clock would make plans differ by machine."""
@@ -148,6 +151,25 @@ def at_rate(workload: Workload, rate: float) -> Workload:
         raise PlanError("--rate needs a trace whose requests do not all come at once")
     scale = len(arrivals) / rate / arrivals[-1].at_s
     return Workload(arrivals=tuple(each._replace(at_s=each.at_s * scale) for each in arrivals))
+
+
+def _busiest(arrivals: Sequence[Arrival], work: Sequence[float], span_s: float) -> float:
+    """When the stretch of that length with the most work begins."""
+    times = [each.at_s for each in arrivals]
+    totals = [0.0, *itertools.accumulate(work)]
+    starts = range(max(1, bisect.bisect(times, times[-1] - span_s)))
+    stretches = ((first, bisect.bisect(times, times[first] + span_s)) for first in starts)
+    first, _ = max(stretches, key=lambda each: totals[each[1]] - totals[each[0]])
+    return times[first]
+
+
+def _during(arrivals: Sequence[Arrival], start_s: float, span_s: float) -> slice:
+    times = [each.at_s for each in arrivals]
+    return slice(bisect.bisect_left(times, start_s), bisect.bisect(times, start_s + span_s))
+
+
+def _shifted(arrivals: Sequence[Arrival], offset_s: float) -> Workload:
+    return Workload(arrivals=tuple(each._replace(at_s=each.at_s - offset_s) for each in arrivals))
 
 
 def _size_then_chance(arrival: Arrival) -> tuple[int, int, float]:

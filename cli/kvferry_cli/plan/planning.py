@@ -1,5 +1,6 @@
 """From the flags of `kvferry plan` to its results."""
 
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -38,6 +39,8 @@ def make_plan(
         speed = {"bytes_per_s": fleet.link_gbps * 1e9 / 8}
         profile.link = (profile.link or ASSUMED_LINK).model_copy(update=speed)
     load = _load(wanted, Sizing(profile, targets, fleet.effort))
+    if load.longest_wait_s:
+        targets = replace(targets, ttft_ms=1000 * load.longest_wait_s)
 
     def report(trial: Trial) -> None:
         outcome = f"{trial.attainment:.1%} within the targets" if trial.complete else "too few"
@@ -51,6 +54,8 @@ def make_plan(
     elif reason := obstacle(sizes_of(load.workload, profile), profile, targets, trials.attainment):
         shown = []
         console.print(f"No number of these workers meets the targets: {reason}.")
+        if results.plot:
+            stderr.print(f"No fleet was tried, so {results.plot} was not drawn.")
     else:
         trials.on_trial = report
         plan = Search(trials, fleet.max_workers).run()

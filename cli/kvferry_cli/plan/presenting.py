@@ -109,6 +109,11 @@ def _caveats(shown: list[Trial], trials: Trials) -> list[str]:
         caveats.append(
             f"This is for the trace's busiest stretch, {start_s:,.0f} to {end_s:,.0f} s."
         )
+    if load.longest_wait_s:
+        caveats.append(
+            f"This is for a first token within {1000 * load.longest_wait_s:,.0f} ms. "
+            "Simulating the longer queues that your target allows takes more --effort."
+        )
     if sliced := [str(each.simulated) for each in shown if each.simulated != each.fleet]:
         caveats.append(
             f"Simulated as slices ({'; '.join(sliced)}), which are noisier than the whole. "

@@ -9,11 +9,13 @@ from enum import StrEnum
 from functools import cached_property
 
 from kvferry_cli.bench.figures import Figures, LatencyTargets, measure
-from kvferry_cli.bench.records import Record, Run
-from kvferry_cli.plan.estimates import Work, sizes_of, work_of
+from kvferry_cli.bench.records import Outcome, Record, Run
+from kvferry_cli.plan.estimates import Work, lifetime_of, sizes_of, work_of
 from kvferry_cli.plan.loads import Load
 from kvferry_cli.plan.profile import Profile
 from kvferry_cli.plan.simulation import REFUSED, Fleet, Simulation
+from kvferry_cli.plan.slices import Slice, scarcer_role, slice_of, slices_by_role, splice
+from kvferry_common.fleet import Role
 
 TOKENS_PER_COORDINATOR_S = 3000
 """About half of what one relays; see docs/scaling.md."""
@@ -76,8 +78,7 @@ class Trials:
 
     def fewest(self, busy_workers: float) -> int:
         """A fleet that falls behind a steady load can look well for as long as it is simulated."""
-        steady = self.load.until_s is not None and self.load.offset_s is None
-        return max(1, math.ceil(busy_workers)) if steady else 1
+        return max(1, math.ceil(busy_workers)) if self.load.is_steady else 1
 
     def passes(self, prefill: int, decode: int) -> bool:
         return self.of(prefill, decode, complete=False).passed
@@ -95,9 +96,41 @@ class Trials:
         return self._done[fleet]
 
     def _try(self, fleet: Fleet, complete: bool) -> Trial:
-        load = self.load
-        simulated, share = load.slice_of(fleet)
-        workload = load.thinned(share)
+        load, scarcer = self.load, scarcer_role(fleet)
+        by_role = None
+        if fleet.prefill and load.share * min(fleet.prefill, fleet.decode) < 1:
+            by_role = slices_by_role(fleet, load, self._brief_loads[scarcer])
+        part = by_role[0] if by_role else slice_of(fleet, load)
+        judged, simulated_s, hopeless = self._simulate(part, stops_early=not complete)
+        if by_role and not hopeless:
+            judged = splice(judged, self._simulate(by_role[1], stops_early=False)[0], scarcer)
+        misses = Counter(miss for each in judged if (miss := self._miss(each, fleet)))
+        met = 1 - misses.total() / max(1, len(judged))
+        duration_s = load.until_s - 2 * load.margin_s if load.until_s else simulated_s
+        run = Run(str(fleet), 0, max(duration_s, 1e-9) * part.share, 0.0, judged)
+        prefill, decode, colocated = map(self.fewest, self.work)
+        behind = fleet.decode < colocated
+        if fleet.prefill:
+            behind = fleet.prefill < prefill or fleet.decode < decode
+        passed = not hopeless and met >= self.attainment - 1e-9 and not behind
+        return Trial(
+            fleet, part.fleet, run, self.targets, misses, met, passed, behind, not hopeless
+        )
+
+    @cached_property
+    def _brief_loads(self) -> dict[Role, Load]:
+        """Each is long enough to judge that role alone."""
+        sizes = sizes_of(self.load.workload, self.profile)
+        prompt_s, first_token_s, answer_s = lifetime_of(sizes, self.profile, self.targets)
+        prompts = [each.prompt - each.cached for each in sizes]
+        return {
+            Role.PREFILL: self.load.briefly(max(prompt_s, first_token_s), prompts),
+            Role.DECODE: self.load.briefly(prompt_s + answer_s, [each.output for each in sizes]),
+        }
+
+    def _simulate(self, part: Slice, *, stops_early: bool) -> tuple[list[Record], float, bool]:
+        """The judged requests, the simulated time, and whether it was stopped as hopeless."""
+        load, workload = part.load, part.load.thinned(part.share)
         expected = sum(load.is_judged(each.at_s) for each in workload.arrivals)
         spare = (1 - self.attainment) * expected + 1e-9
 
@@ -106,26 +139,19 @@ class Trials:
             spare -= load.is_judged(record.sent_s) and not self.targets.are_met_by(record)
             return spare < 0
 
-        stops_early = not complete and not workload.streams.count
-        simulation = Simulation(self.profile, simulated)
+        stops_early = stops_early and not workload.streams.count
+        simulation = Simulation(self.profile, part.fleet)
         run = simulation.run(workload, load.until_s, is_hopeless if stops_early else None)
         judged = [each for each in run.requests if load.is_judged(each.sent_s)]
         if spare < 0:  # Those that had only just been sent have missed nothing.
             judged = [each for each in judged if each.chunk_times_s or each.error]
-        misses = Counter(miss for each in judged if (miss := self._miss(each, fleet)))
-        met = 1 - misses.total() / max(1, len(judged))
-        duration_s = load.until_s - 2 * load.margin_s if load.until_s else run.duration_s
-        run = Run(str(fleet), 0, max(duration_s, 1e-9) * share, 0.0, judged)
-        prefill, decode, colocated = map(self.fewest, self.work)
-        behind = fleet.decode < colocated
-        if fleet.prefill:
-            behind = fleet.prefill < prefill or fleet.decode < decode
-        passed = spare >= 0 and met >= self.attainment - 1e-9 and not behind
-        return Trial(fleet, simulated, run, self.targets, misses, met, passed, behind, spare >= 0)
+        return judged, run.duration_s, spare < 0
 
     def _miss(self, record: Record, fleet: Fleet) -> Miss | None:
         if record.error:
             return Miss.REFUSED if record.error == REFUSED else Miss.TOO_LONG
+        if _was_cut_too_slow(record, self.targets):
+            return Miss.PACE
         if self.targets.are_met_by(record) or _was_cut_in_time(record, self.targets):
             return None
         if not LatencyTargets(ttft_ms=self.targets.ttft_ms).are_met_by(record):
@@ -140,3 +166,11 @@ class Trials:
 def _was_cut_in_time(record: Record, targets: LatencyTargets) -> bool:
     """A restarting stream may be sent just before the run ends."""
     return not record.chunk_times_s and 1000 * record.open_wait_s < (targets.ttft_ms or math.inf)
+
+
+def _was_cut_too_slow(record: Record, targets: LatencyTargets) -> bool:
+    """It would have missed its pace even if all the rest had come at once."""
+    if record.outcome is not Outcome.CUT or not record.chunk_times_s or not targets.tpot_ms:
+        return False
+    answering_s = record.ended_s - record.chunk_times_s[0]
+    return 1000 * answering_s > targets.tpot_ms * (record.max_tokens - 1)
