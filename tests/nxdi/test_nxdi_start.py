@@ -16,7 +16,6 @@ from kvferry_engine.backends.nxdi import progress, sizing
 from kvferry_engine.backends.nxdi.graphs import choose_graphs
 from kvferry_engine.backends.nxdi.runtime import runtime_variables
 from kvferry_engine.backends.nxdi.sdk import Chip
-from kvferry_engine.kv_layout import KvLayout
 from kvferry_engine.model.config import read_config
 from kvferry_engine.options import EngineOptions
 from tests.nxdi.loading import choose, load
@@ -83,9 +82,9 @@ def test_prepared_graphs_are_used_until_something_changes_them(
         load(folder, **options)
         return "done compiling" in log.text
 
-    loader, layout = choose(tiny_model, kv_blocks=None, max_num_seqs=4)
+    loader, layout = choose(tiny_model, max_num_seqs=4)
     loader.compile(layout)
-    assert not compiles(kv_blocks=None, max_num_seqs=4)
+    assert not compiles(max_num_seqs=4)
     assert compiles()
     assert not compiles(shutil.copytree(tiny_model, tmp_path / "copy"))
     assert compiles(edited(tiny_model, tmp_path, rms_norm_eps=1e-4))
@@ -139,7 +138,6 @@ def test_a_role_gets_its_own_buckets_and_few_of_the_other(role, chip, contexts, 
         ({"dtype": "int8"}, {}, {}, "--dtype must be auto"),
         ({"device": "cuda"}, {}, {}, "runs on --device neuron, not 'cuda'"),
         ({"tensor_parallel_size": 3}, {}, {}, "--tensor-parallel-size may be 1, 2, 4$"),
-        ({"kv_blocks": None}, {"STAND_IN_CHIP": "trn9"}, {}, "trn9 .*: pass --kv-blocks"),
         ({}, {"STAND_IN_CHIP": ""}, {}, "no Neuron device .* NEURON_PLATFORM_TARGET_OVERRIDE"),
         ({}, {"NEURON_LOGICAL_NC_CONFIG": "4"}, {}, "must be 1 or 2, not '4'"),
         ({}, {"NEURON_COMBINE_KV_ALLOCATIONS": "1"}, {}, "unset NEURON_COMBINE_KV_ALLOCATIONS"),
@@ -185,25 +183,6 @@ def test_sizes_that_nxdi_would_pad_are_refused(tiny_model):
         sizing.check_ranks(replace(config, vocab_size=322), 4, 1)
     with pytest.raises(StartupError, match=r"over 3 hosts: --nnodes may be 1, 2, 6$"):
         sizing.check_ranks(replace(config, heads=6, vocab_size=324), 6, 3)
-
-
-def test_the_default_pool_fits_beside_the_weights_and_on_the_host(tiny_model, monkeypatch):
-    sizes = {"hidden": 8192, "intermediate": 28672, "vocab_size": 128256, "layers": 80}
-    config = read_config(ModelFiles(tiny_model), 128)
-    llama_70b = replace(config, heads=64, kv_heads=8, head_dim=128, **sizes)
-    layout = KvLayout(80, 8, 128, 16, "bfloat16")
-
-    def blocks(ranks, host_gib=2048, **options):
-        monkeypatch.setattr(sizing, "usable_memory_bytes", lambda: host_gib << 30)
-        options = EngineOptions(tensor_parallel_size=ranks, **options)
-        return sizing.choose_blocks(llama_70b, options, layout, TRN2, 8192)
-
-    rank_pool_bytes = blocks(8) * layout.block_bytes / 8
-    assert rank_pool_bytes == pytest.approx((24 * 2**30 - 70.55e9 * 2 / 8) / 2, rel=0.01)
-    assert blocks(8, host_gib=20) * layout.block_bytes == 5 << 30
-    assert blocks(8, max_num_seqs=2) == 2 * 8192 // 16 + 1
-    with pytest.raises(StartupError, match=r"32\.9 of the 24 GiB .* raise --tensor-parallel-size"):
-        blocks(4)
 
 
 def test_only_the_needed_cores_are_reserved():

@@ -98,15 +98,22 @@ def test_two_ranks_hand_over_to_four_and_to_the_cpu_kernels(cluster, workers, re
     coordinator.close()
 
 
-def test_two_hosts_compile_once_and_reuse_prefixes(cluster, workers, reference):
-    flags = ("--tensor-parallel-size=4", "--nnodes=2", "--master-addr=127.0.0.1")
-    flags += (f"--master-port={free_ports()}",)
-    hosts = [cluster.worker("prefill", *NXDI, *flags, f"--node-rank={rank}") for rank in (0, 1)]
+def test_two_hosts_agree_on_a_pool_compile_once_and_reuse_prefixes(cluster, workers, reference):
+    flags = [each for each in NXDI if not each.startswith("--kv-blocks")]
+    flags += ["--tensor-parallel-size=4", "--nnodes=2", "--master-addr=127.0.0.1"]
+    flags += [f"--master-port={free_ports()}"]
+    crowded = {"STAND_IN_USED_BYTES": str((24 << 30) - 800_000)}
+    hosts = [
+        cluster.worker("prefill", *flags, f"--node-rank={rank}", env=env)
+        for rank, env in enumerate([{}, crowded])
+    ]
     prefill, decode = hosts[0], workers["trn2 decode"]
     coordinator = cluster.coordinator(
         [prefill, decode], "--disaggregate=always", "--max-model-len=1024"
     )
     assert sum("done compiling" in host.log for host in hosts) == 1
+    assert "room for 257 blocks" in hosts[0].log
+    assert "room for 192 blocks" in hosts[1].log
     assert_hands_over(coordinator, decode, reference)
 
     first = greedy(160, 2)

@@ -13,6 +13,7 @@ from kvferry_engine.backends.compile_cache import CompileCache
 from kvferry_engine.backends.loader import Loader, ModelShape, Shard
 from kvferry_engine.backends.nxdi import sdk
 from kvferry_engine.backends.nxdi.compiling import compile_graphs
+from kvferry_engine.backends.nxdi.core_memory import read_core_memory
 from kvferry_engine.backends.nxdi.families import read_family
 from kvferry_engine.backends.nxdi.graphs import choose_graphs
 from kvferry_engine.backends.nxdi.progress import reporting
@@ -52,13 +53,14 @@ class NxdiLoader(Loader):
         return self._checkpoint.digest()
 
     def pool_blocks(self, layout: KvLayout, shard: Shard) -> int:
-        check_ranks(self._config, self._options.tensor_parallel_size, shard.size)
-        return choose_blocks(self._config, self._options, layout, self._chip, self._graphs.length)
+        return self._blocks(layout, shard, on_target=True)
 
     def compile(self, layout: KvLayout, hosts: int = 1) -> None:
         shard = Shard(0, hosts)
         own = replace(layout, kv_heads=len(shard.kv_heads(layout.kv_heads)))
-        self._compiled(self._settings(self.pool_blocks(own, shard), shard))
+        # A host that is told which chip to compile for has none, or another.
+        blocks = self._blocks(own, shard, on_target=not os.environ.get(sdk.TARGET_OVERRIDE))
+        self._compiled(self._settings(blocks, shard))
 
     def load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
         # Imported late: choosing a back end must not cost the seconds that torch takes.
@@ -86,6 +88,14 @@ class NxdiLoader(Loader):
         backend = NxdiBackend(model, self._graphs, cache, self._config.vocab_size)
         run_self_test(backend, cache, self._checkpoint, shard.kv_heads(self._config.kv_heads))
         return backend
+
+    def _blocks(self, layout: KvLayout, shard: Shard, *, on_target: bool) -> int:
+        options, reading = self._options, None
+        check_ranks(self._config, options.tensor_parallel_size, shard.size)
+        if on_target and options.kv_blocks is None:
+            reading = read_core_memory(options.tensor_parallel_size // shard.size)
+        length = self._graphs.length
+        return choose_blocks(self._config, options, layout, self._chip, length, reading)
 
     def _settings(self, blocks: int, shard: Shard) -> dict[str, Any]:
         ranks = self._options.tensor_parallel_size

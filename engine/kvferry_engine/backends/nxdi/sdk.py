@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kvferry_common.errors import StartupError
 
+TARGET_OVERRIDE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 _PACKAGE = "neuronx_distributed_inference"
 _DISTRIBUTIONS = [_PACKAGE, "neuronx_distributed", "torch_neuronx", "neuronx_cc", "nki", "torch"]
 _INSTALL = "pip install '.[neuron]' --extra-index-url https://pip.repos.neuron.amazonaws.com"
@@ -38,11 +39,11 @@ def nxdi_module(name: str) -> ModuleType:
 def find_chip() -> Chip:
     utils = _import("torch_neuronx.utils")
     try:
-        name = os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or utils.get_platform_target()
+        name = os.environ.get(TARGET_OVERRIDE) or utils.get_platform_target()
     except (RuntimeError, OSError) as error:
         raise StartupError(
             f"this host has no Neuron device ({first_line(error)}): to compile without one, "
-            "set NEURON_PLATFORM_TARGET_OVERRIDE=trn2 and run `kvferry prepare`"
+            f"set {TARGET_OVERRIDE}=trn2 and run `kvferry prepare`"
         ) from error
     lnc = os.environ.get("NEURON_LOGICAL_NC_CONFIG", "2" if name in ("trn2", "trn3") else "1")
     if lnc not in ("1", "2"):

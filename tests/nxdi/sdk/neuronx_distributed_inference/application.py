@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
+from torch_neuronx import Runtime
 
 from neuronx_distributed_inference import has_fault, require
 from neuronx_distributed_inference.config import InferenceConfig, NeuronConfig
@@ -36,6 +37,7 @@ class CausalLM:
 
     def compile(self, folder):
         work, neuron = Path(os.environ["BASE_COMPILE_WORK_DIR"]), self._neuron
+        require(not Runtime.is_started, "no runtime in a process that forks compilers")
         require(not any(work.iterdir()), "a work folder of its own, since it deletes it")
         shutil.rmtree(work)
         prefills = len(neuron.context_encoding_buckets) * (1 + len(neuron.prefix_buckets))
