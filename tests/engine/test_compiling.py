@@ -1,15 +1,22 @@
 """Which graphs are compiled, and where they are kept."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
+from kvferry_common.model_files import ModelFiles
 from kvferry_engine.backends.buckets import choose_buckets
 from kvferry_engine.backends.compile_cache import CompileCache
-from kvferry_engine.backends.torch.fixed_loader import choose_graphs
+from kvferry_engine.backends.torch.ahead import distinct_ranks
+from kvferry_engine.backends.torch.device import Device
+from kvferry_engine.backends.torch.fixed_loader import FixedLoader, choose_graphs
+from kvferry_engine.model.config import read_config
 from kvferry_engine.options import EngineOptions
 
 
@@ -32,6 +39,38 @@ def test_long_sequences_decode_in_smaller_batches():
         [(1, 512, 1 << 18)],
         [(1, 1, 1024), (8, 1, 1024), (64, 1, 1024), (1, 1, 32768), (4, 1, 32768), (1, 1, 1 << 18)],
     )
+
+
+@pytest.mark.parametrize(
+    ("device", "vocabulary", "kinds"),
+    [
+        ("neuron", 320, [("neuron", 0)]),
+        ("neuron", 322, [("neuron", 0), ("neuron", 1)]),
+        ("cuda", 320, [("cuda:0", 0), ("cuda:1", 1)]),
+    ],
+)
+def test_one_rank_of_each_kind_is_compiled_ahead(tiny_model, device, vocabulary, kinds):
+    config = replace(read_config(ModelFiles(tiny_model), 128), vocab_size=vocabulary)
+    ranks = distinct_ranks(config, EngineOptions(device=device, tensor_parallel_size=4), hosts=2)
+    assert [(device, shard.rank) for device, shard in ranks] == kinds
+
+
+def test_without_a_device_the_pool_is_as_large_as_asked(tiny_model, tmp_path):
+    def compile_(**options):
+        options = EngineOptions(device="cpu:0", compile_cache=tmp_path, **options)
+        loader = FixedLoader(ModelFiles(tiny_model), options)
+        loader.compile(loader.layout(16))
+
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(Device, "free_bytes", return_value=0),
+        mock.patch.object(FixedLoader, "load") as load,
+    ):
+        compile_(kv_blocks=40)
+        layout, memory, *_ = load.call_args.args
+        assert layout.blocks_in(len(memory)) == 40
+        with pytest.raises(StartupError, match=r"no device memory .* pass --kv-blocks"):
+            compile_()
 
 
 def test_an_entry_is_built_once_for_writers_that_start_together(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from kvferry_common.model_files import locate_model
 from tests.support.cluster import Cluster, run_kvferry
-from tests.support.models import assert_matches_reference, load_reference
+from tests.support.models import assert_matches_reference, load_reference, write_tiny_model
 from tests.support.traffic import Stream, new_request
 
 GPT2 = "openai-community/gpt2"
@@ -41,3 +41,23 @@ def test_kv_moves_between_the_pools_of_two_devices(tiny_model, tmp_path):
         flags = "--device=cpu:0", "--dtype=float16", "--kv-blocks=40"
         workers = [cluster.worker(role, *flags) for role in ("prefill", "decode")]
         assert_split_matches_reference(cluster, *workers, tiny_model, 0.03)
+
+
+def test_ranks_find_their_graphs_prepared(tmp_path, monkeypatch):
+    # With no vector instructions to try out, the compiler is quicker.
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    model, cache = write_tiny_model(tmp_path / "model", num_hidden_layers=1), tmp_path / "graphs"
+    flags = "--backend=fixed --tensor-parallel-size=2 --threads=1 --kv-blocks=8 --max-num-seqs=1"
+    flags = [*flags.split(), "--max-model-len=32", f"--compile-cache={cache}"]
+    done = run_kvferry("prepare", model, *flags, "--role=decode", "--nnodes=2")
+    assert done.returncode == 0, done.stderr
+    prepared = set(cache.rglob("*"))
+    assert len(list(cache.glob("*/*/inductor/fxgraph/*/*"))) == 2
+
+    with Cluster(model, tmp_path) as cluster:
+        request = new_request(20, 6, temperature=0, frequency_penalty=0)
+        ids, entries = zip(*request.answer(cluster.worker("decode", *flags)), strict=True)
+    assert set(cache.rglob("*")) == prepared
+    logprobs = [entry.logprob for entry in entries]
+    assert_matches_reference(load_reference(model), request.prompt, ids, logprobs)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import logging
 import mmap
 import os
@@ -15,8 +14,10 @@ from kvferry_common.model_files import ModelFiles
 from kvferry_engine.backends.base import Backend
 from kvferry_engine.backends.buckets import choose_buckets
 from kvferry_engine.backends.compile_cache import CompileCache
-from kvferry_engine.backends.loader import WHOLE, Shard
+from kvferry_engine.backends.loader import Shard
+from kvferry_engine.backends.torch.ahead import compiling_only, distinct_ranks, without_peers
 from kvferry_engine.backends.torch.attention import GATHERED_TOKENS
+from kvferry_engine.backends.torch.device import Device
 from kvferry_engine.backends.torch.fixed import FixedBackend, Graphs
 from kvferry_engine.backends.torch.fixed_graph import Shape
 from kvferry_engine.backends.torch.loader import LlamaLoader
@@ -56,17 +57,24 @@ class FixedLoader(LlamaLoader):
         self._keep_graphs()
 
     def compile(self, layout: KvLayout, hosts: int = 1) -> None:
-        if self._options.tensor_parallel_size > 1:
-            logger.warning("sharded graphs are not compiled ahead: the ranks' first start does it")
-            return
-        compiling = contextlib.nullcontext()
-        if self._compiler == "neuron":
-            compiling = importlib.import_module("torch_neuronx.compiler").compile_only()
-        with compiling:
-            size_bytes = layout.pool_bytes(self.pool_blocks(layout, WHOLE))
-            # Untouched, it takes no memory.
-            memory = memoryview(mmap.mmap(-1, size_bytes))
-            self.load(layout, memory, self._options.threads or usable_threads(), WHOLE)
+        """Loads one rank of each kind in turn, in this process."""
+        first = Shard(0, self._options.tensor_parallel_size)
+        layout = dataclasses.replace(layout, kv_heads=len(first.kv_heads(layout.kv_heads)))
+        threads = self._options.threads or max(1, usable_threads() * hosts // first.size)
+        with compiling_only() if self._compiler == "neuron" else contextlib.nullcontext():
+            size_bytes = layout.pool_bytes(self._blocks_ahead(layout, first))
+            for device, shard in distinct_ranks(self._checkpoint.config, self._options, hosts):
+                self._device = Device(device)
+                with without_peers(shard) as alone:
+                    # Untouched, the pool takes no memory.
+                    self.load(layout, memoryview(mmap.mmap(-1, size_bytes)), threads, alone)
+
+    def _blocks_ahead(self, layout: KvLayout, shard: Shard) -> int:
+        if self._device.free_bytes() != 0:  # torch-neuronx gives 0 if it has no device to ask.
+            return self.pool_blocks(layout, shard)
+        if self._options.kv_blocks is None:
+            raise StartupError("there is no device memory to size the pool by: pass --kv-blocks")
+        return self._options.kv_blocks
 
     def _load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
         pool = Pool(self._device, layout, memory, fixed_shapes=True)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import distributed
 from torch.nn import functional
@@ -35,7 +36,8 @@ class Llama:
             intermediate=shard.part(config.intermediate),
             vocabulary=shard.part(config.vocab_size),
         )
-        self._first_token = share.vocabulary.start
+        # A number would be compiled in, and give each rank graphs of its own.
+        self._first_token = device.upload(np.array([share.vocabulary.start], np.int32))
         self._embedding = upload(checkpoint.embedding(share))
         self._head = self._embedding if config.tied_embeddings else upload(checkpoint.head(share))
         self._final_norm = upload(checkpoint.final_norm())
