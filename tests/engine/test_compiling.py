@@ -7,6 +7,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 
 from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
@@ -71,6 +72,12 @@ def test_without_a_device_the_pool_is_as_large_as_asked(tiny_model, tmp_path):
         assert layout.blocks_in(len(memory)) == 40
         with pytest.raises(StartupError, match=r"no device memory .* pass --kv-blocks"):
             compile_()
+
+
+def test_a_rank_reserves_one_neuron_core(tiny_model, tmp_path):
+    with mock.patch.dict(os.environ), mock.patch.object(torch, "neuron", create=True):
+        FixedLoader(ModelFiles(tiny_model), EngineOptions(device="neuron", compile_cache=tmp_path))
+        assert os.environ["NEURON_RT_NUM_CORES"] == "1"
 
 
 def test_an_entry_is_built_once_for_writers_that_start_together(tmp_path):

@@ -52,8 +52,11 @@ class FixedLoader(LlamaLoader):
         super().__init__(files, options)
         choose_buckets(options, self._context)  # To refuse bad ones before weights load.
         self._compiler = "neuron" if options.device.startswith("neuron") else "inductor"
-        # Left to itself, torch-neuronx quietly runs a graph that failed on the CPU.
-        os.environ.setdefault("TORCH_NEURONX_DISABLE_FALLBACK_EXECUTION", "1")
+        if self._compiler == "neuron":
+            # Left to itself, torch-neuronx quietly runs a graph that failed on the CPU.
+            os.environ.setdefault("TORCH_NEURONX_DISABLE_FALLBACK_EXECUTION", "1")
+            # Unless NEURON_RT_VISIBLE_CORES names some, the runtime would take every core.
+            os.environ["NEURON_RT_NUM_CORES"] = "1"
         self._keep_graphs()
 
     def compile(self, layout: KvLayout, hosts: int = 1) -> None:
