@@ -61,3 +61,10 @@ def test_ranks_find_their_graphs_prepared(tmp_path, monkeypatch):
     assert set(cache.rglob("*")) == prepared
     logprobs = [entry.logprob for entry in entries]
     assert_matches_reference(load_reference(model), request.prompt, ids, logprobs)
+
+
+def test_prepare_compiles_nothing_for_a_topology_that_workers_refuse(tiny_model, tmp_path):
+    flags = "--backend=fixed", "--topology=shared-device", f"--compile-cache={tmp_path}"
+    done = run_kvferry("prepare", tiny_model, *flags)
+    assert done.returncode == 1
+    assert "shared-device needs --backend kernels" in done.stderr.splitlines()[-1]
