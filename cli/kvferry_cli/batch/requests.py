@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from kvferry_cli.batch.errors import BatchError
+from kvferry_cli.json_lines import parse_object
 
 URLS = ("/v1/chat/completions", "/v1/completions")
 MAX_LINE_CHARACTERS = 64 << 20
@@ -117,17 +118,7 @@ def _parse(number: int, line: str) -> Request | BadLine:
 def _load_object(line: str) -> dict[str, Any]:
     if _UNDECODABLE in line:
         raise ValueError("it has bytes that are not valid text; save the file as UTF-8")
-    try:
-        entry = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not JSON ({error.msg}, column {error.colno}); write one object on each line"
-        ) from error
-    except RecursionError as error:
-        raise ValueError("it is nested too deeply") from error
-    if not isinstance(entry, dict):
-        raise ValueError("not a JSON object; write one object on each line")
-    return entry
+    return parse_object(line)
 
 
 def _url_and_body(entry: dict[str, Any]) -> tuple[str, bytes]:

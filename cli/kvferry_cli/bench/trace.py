@@ -10,6 +10,7 @@ from kvferry_cli.bench.errors import BenchError
 from kvferry_cli.bench.prompts import Segment
 from kvferry_cli.bench.trace_table import Entry, LineError, field_of, table_entries
 from kvferry_cli.bench.workloads import Arrival, Workload
+from kvferry_cli.json_lines import parse_object
 
 _BLOCK_TOKENS = 512
 _MAX_TOKENS = 10_000_000
@@ -57,16 +58,7 @@ def _json_entries(text: str) -> Iterator[tuple[int, Entry]]:
 
 
 def _parse(line: str) -> Entry:
-    try:
-        entry = json.loads(line, parse_float=_parse_float)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not JSON ({error.msg}, column {error.colno}); write one object on each line"
-        ) from error
-    except RecursionError as error:
-        raise ValueError("nested too deeply") from error
-    if not isinstance(entry, dict):
-        raise ValueError("not a JSON object; write one object on each line")
+    entry = parse_object(line, _parse_float)
     return {field: value for name, value in entry.items() if (field := field_of(name))}
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import filelock
 
+from kvferry_common.cache_folder import cache_folder
 from kvferry_common.errors import StartupError
 
 logger = logging.getLogger("kvferry.engine")
@@ -25,8 +25,7 @@ class CompileCache:
     def __init__(self, root: Path | None, backend: str, settings: Mapping[str, object]) -> None:
         self._description = json.dumps({"format": _FORMAT, **settings}, indent=1, sort_keys=True)
         key = hashlib.blake2b(self._description.encode(), digest_size=12).hexdigest()
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "kvferry"
-        self.folder = (root or default).expanduser().absolute() / backend / key
+        self.folder = (root or cache_folder()).expanduser().absolute() / backend / key
 
     def get(self, build: Callable[[Path], object]) -> Path:
         """The entry's folder. If it is missing, one process fills a draft of it with `build`.

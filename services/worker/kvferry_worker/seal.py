@@ -8,10 +8,10 @@ import os
 import secrets
 import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
+from kvferry_common.cache_folder import cache_folder
 from kvferry_common.security import Security
 
 logger = logging.getLogger("kvferry.security")
@@ -62,7 +62,7 @@ def _cipher_for(values: tuple[str, ...]) -> MultiFernet:
 def _own_secret() -> str:
     """Shared by one user's workers on one host, so that loopback needs no setting."""
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvferry"
+        folder = cache_folder()
         path = folder / "ticket-key"
         if not path.exists():
             folder.mkdir(parents=True, exist_ok=True)
