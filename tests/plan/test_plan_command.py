@@ -129,6 +129,18 @@ def test_a_long_trace_is_planned_for_its_busiest_stretch():
     assert load.is_judged(2009.9 - load.offset_s)
 
 
+@pytest.mark.parametrize("burst_s", [0, 2048.3, 5000.7])
+def test_a_burst_is_judged_wherever_it_falls(burst_s):
+    times = sorted([0, 3000, *[burst_s] * 100])
+    arrivals = tuple(Arrival(at_s, (Segment(str(n), 100),), 10) for n, at_s in enumerate(times))
+    targets = LatencyTargets(900, 50)
+    load = Sizing(profile(), targets, 0.0001).replay(Workload(arrivals=arrivals))
+    assert load.offset_s is not None
+    trial = Trials(profile(), load, targets, 0.9).of(0, 1)
+    assert len(trial.run.requests) > 10
+    assert not trial.passed
+
+
 def test_a_target_too_far_off_to_simulate_is_tightened_and_said_to_be():
     fleet = ["--prefill=2", "--decode=1"]
     assert "This is for a first token" not in run(*LOAD, *fleet, "--max-ttft-ms=1e4").stdout

@@ -23,6 +23,8 @@ _LIFETIMES = 5
 _SHORTEST_QUEUE = 50
 """In requests for each worker: a target that allows no more than this is never tightened."""
 _MOST_ARRIVALS = 1_000_000
+_ROUNDING_S = 1e-6
+"""A burst may fall exactly on a margin."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class Load:
         return self.until_s is not None and self.offset_s is None
 
     def is_judged(self, sent_s: float) -> bool:
-        return self.margin_s <= sent_s <= (self.until_s or math.inf) - self.margin_s
+        margin_s = self.margin_s - _ROUNDING_S
+        return margin_s <= sent_s <= (self.until_s or math.inf) - margin_s
 
     def briefly(self, margin_s: float, work: Sequence[float]) -> "Load":
         """The least of it that shows requests of that lifetime. Each arrival brings some work."""
@@ -157,8 +160,7 @@ def _busiest(arrivals: Sequence[Arrival], work: Sequence[float], span_s: float) 
     """When the stretch of that length with the most work begins."""
     times = [each.at_s for each in arrivals]
     totals = [0.0, *itertools.accumulate(work)]
-    starts = range(max(1, bisect.bisect(times, times[-1] - span_s)))
-    stretches = ((first, bisect.bisect(times, times[first] + span_s)) for first in starts)
+    stretches = ((first, bisect.bisect(times, at_s + span_s)) for first, at_s in enumerate(times))
     first, _ = max(stretches, key=lambda each: totals[each[1]] - totals[each[0]])
     return times[first]
 
