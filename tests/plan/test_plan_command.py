@@ -149,6 +149,13 @@ def test_a_target_too_far_off_to_simulate_is_tightened_and_said_to_be():
     assert re.search(r"This is for a first token within 1\d,\d{3} ms", result.stdout)
 
 
+def test_a_tightened_target_leaves_time_to_compute_a_shared_prefix():
+    load = ["--rate=2", "--shared-tokens=1500", "--prompt-tokens=4", "--output-tokens=1"]
+    result = run(*load, "--effort=0.05", "--max-ttft-ms=1e5", "--prefill=0", "--decode=1")
+    assert "This is for a first token" in result.stdout
+    assert "100.0%" in result.stdout
+
+
 def test_a_link_that_falls_behind_fails_however_patient_the_targets():
     flags = [*LOAD, TTFT, "--prefill=4", "--decode=1"]  # The KV comes to 0.77 Gbit/s.
     assert run(*flags, "--link-gbps=0.8").exit_code == 0

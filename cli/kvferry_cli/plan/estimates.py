@@ -77,6 +77,13 @@ def lifetime_of(sizes: Sequence[Size], profile: Profile, targets: LatencyTargets
     return Lifetime(prompt_s, (targets.ttft_ms or 0) / 1000, answer_s)
 
 
+def slowest_start_s(sizes: Sequence[Size], profile: Profile) -> float:
+    """The longest time to a first token on an idle worker with nothing cached."""
+    longest = max((each.prompt for each in sizes if _fits(each, profile)), default=0)
+    kinds = map(StepTimes, (profile.prefill, profile.decode))
+    return front_door_s(profile) + max(each.prompt_s(0, longest) for each in kinds)
+
+
 def gap_target_s(targets: LatencyTargets) -> float:
     limits = [each for each in (targets.itl_ms, targets.tpot_ms) if each is not None]
     return min(limits, default=math.inf) / 1000

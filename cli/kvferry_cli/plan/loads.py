@@ -12,7 +12,14 @@ from kvferry_cli.bench.figures import LatencyTargets
 from kvferry_cli.bench.prompts import Segment
 from kvferry_cli.bench.workloads import Arrival, Workload
 from kvferry_cli.plan.errors import PlanError
-from kvferry_cli.plan.estimates import Lifetime, Size, lifetime_of, sizes_of, work_of
+from kvferry_cli.plan.estimates import (
+    Lifetime,
+    Size,
+    lifetime_of,
+    sizes_of,
+    slowest_start_s,
+    work_of,
+)
 from kvferry_cli.plan.lengths import Lengths, draw
 from kvferry_cli.plan.profile import Profile
 
@@ -104,8 +111,10 @@ class Sizing:
         lifetime, affordable = self._scale(sizes)
         # A worker that keeps up at all seldom has a queue this long, so this costs few workers.
         queue = max(_SHORTEST_QUEUE, affordable / _LIFETIMES / 2)
-        patience_s = queue * work_of(sizes, self.profile, self.targets).colocated_s / len(sizes)
-        wait_s = patience_s if 0 < patience_s < lifetime.first_token_s else None
+        queue_s = queue * work_of(sizes, self.profile, self.targets).colocated_s / len(sizes)
+        # Requests may be so light that such a queue is quicker than one that finds a cache cold.
+        patience_s = max(queue_s, 2 * slowest_start_s(sizes, self.profile))
+        wait_s = patience_s if patience_s < lifetime.first_token_s else None
         margin_s = (wait_s or lifetime.first_token_s) + lifetime.answer_s
         span_s = max(_LIFETIMES * margin_s, affordable / rate)
         if (count := math.ceil(rate * span_s)) > _MOST_ARRIVALS:

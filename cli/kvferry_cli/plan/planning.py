@@ -39,14 +39,13 @@ def make_plan(
         speed = {"bytes_per_s": fleet.link_gbps * 1e9 / 8}
         profile.link = (profile.link or ASSUMED_LINK).model_copy(update=speed)
     load = _load(wanted, Sizing(profile, targets, fleet.effort))
-    if load.longest_wait_s:
-        targets = replace(targets, ttft_ms=1000 * load.longest_wait_s)
+    tried = replace(targets, ttft_ms=1000 * load.longest_wait_s) if load.longest_wait_s else targets
 
     def report(trial: Trial) -> None:
         outcome = f"{trial.attainment:.1%} within the targets" if trial.complete else "too few"
         stderr.print(f"Tried {trial.fleet}: {outcome}", style="dim")
 
-    trials = Trials(profile, load, targets, limits.attainment / 100)
+    trials = Trials(profile, load, tried, limits.attainment / 100)
     console, plan = result_console(), None
     if fleet.decode:
         shown = [trials.of(fleet.prefill or 0, fleet.decode)]

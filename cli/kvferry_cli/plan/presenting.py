@@ -115,9 +115,11 @@ def _caveats(shown: list[Trial], trials: Trials) -> list[str]:
             "Simulating the longer queues that your target allows takes more --effort."
         )
     if sliced := [str(each.simulated) for each in shown if each.simulated != each.fleet]:
+        # Otherwise the effort would go on longer queues.
+        given = ", with that target as --max-ttft-ms," if load.longest_wait_s else ""
         caveats.append(
             f"Simulated as slices ({'; '.join(sliced)}), which are noisier than the whole. "
-            f"{math.ceil(1 / load.share)} times the --effort simulates whole fleets."
+            f"{math.ceil(1 / load.share)} times the --effort{given} simulates whole fleets."
         )
     longest = max(profile.prefill.prompts).tokens
     lengths = sorted(each.prompt for each in sizes_of(load.workload, profile))
