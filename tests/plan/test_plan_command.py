@@ -129,9 +129,9 @@ def test_a_long_trace_is_planned_for_its_busiest_stretch():
     assert load.is_judged(2009.9 - load.offset_s)
 
 
-@pytest.mark.parametrize("burst_s", [0, 2048.3, 5000.7])
+@pytest.mark.parametrize("burst_s", [0, 500, 1000, 2000, 5000])
 def test_a_burst_is_judged_wherever_it_falls(burst_s):
-    times = sorted([0, 3000, *[burst_s] * 100])
+    times = sorted([0, 3000, *[burst_s] * 400])
     arrivals = tuple(Arrival(at_s, (Segment(str(n), 100),), 10) for n, at_s in enumerate(times))
     targets = LatencyTargets(900, 50)
     load = Sizing(profile(), targets, 0.0001).replay(Workload(arrivals=arrivals))
