@@ -14,6 +14,8 @@ from tests.support.traffic import Stream, assert_undisturbed, new_request
 
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 2  # tokens, K and V, layers, heads, head size, float16
 POOL_BLOCKS = 100
+PATIENT = "--failure-timeout=40"
+"""No fetch may fail here, even if a busy host holds up a process."""
 
 
 class Split(NamedTuple):
@@ -23,9 +25,9 @@ class Split(NamedTuple):
 
 
 def start(cluster, *flags, **faults):
-    flags = (f"--kv-blocks={POOL_BLOCKS}", *flags)
+    flags = (f"--kv-blocks={POOL_BLOCKS}", PATIENT, *flags)
     workers = [cluster.worker(role, *flags, **faults) for role in ("prefill", "decode")]
-    return Split(cluster.coordinator(workers, "--disaggregate=always"), *workers)
+    return Split(cluster.coordinator(workers, "--disaggregate=always", PATIENT), *workers)
 
 
 @pytest.fixture(scope="module")

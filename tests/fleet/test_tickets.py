@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import socket
+import time
 
 import grpc
 import pytest
@@ -34,7 +35,7 @@ def workers(shared_cluster):
         "prefill": shared_cluster.worker("prefill", "--kv-blocks=40"),
         "brief": shared_cluster.worker("prefill", "--lease-seconds=1"),
         "decode": shared_cluster.worker("decode", "--kv-blocks=40"),
-        "patient": shared_cluster.worker("decode", "--failure-timeout=1000"),
+        "patient": shared_cluster.worker("decode", "--kv-blocks=40", "--failure-timeout=1000"),
         "other_blocks": shared_cluster.worker("decode", "--block-size=64"),
     }
 
@@ -198,6 +199,19 @@ def test_an_unread_lease_gives_way_to_a_prompt(prefill, decode, solo):
     with prefilled(prefill, first) as revoked, prefilled(prefill, second) as ticket:
         assert_outcome(decode, first, revoked, UNUSABLE, solo)
         assert_outcome(decode, second, ticket, FETCHED, solo)
+
+
+@pytest.mark.extended
+def test_a_patient_source_keeps_a_prompt_waiting_for_a_late_reader(workers, decode, solo):
+    source, sequence = workers["patient"], new_sequence(500)
+    with prefilled(source, sequence) as ticket, grpc.insecure_channel(source.address) as channel:
+        request = prefill_pb2.PrefillRequest(sequence=new_sequence(500))
+        needs_those_blocks = prefill_pb2_grpc.PrefillServiceStub(channel).Prefill(request)
+        until(lambda: source["waiting"])
+        time.sleep(1)
+        assert_outcome(decode, sequence, ticket, FETCHED, solo)
+        needs_those_blocks.cancel()
+    source.wait_until_clean()
 
 
 def test_kv_read_after_its_lease_is_not_trusted(prefill, decode):

@@ -9,11 +9,14 @@ from contextlib import contextmanager
 
 from kvferry_engine.scheduler import Shortage
 from kvferry_worker.pool_memory import PoolMemory
+from kvferry_worker.settings import WorkerSettings
 from kvferry_worker.step_loop import StepLoop
 
 _CHECK_INTERVAL_S = 0.1
 _GRACE_S = 0.5
 """Time for a reader to arrive before its lease may be revoked."""
+_ARRIVAL_SHARE_OF_TIMEOUT = 1 / 8
+"""Where peers are allowed longer silences, a prompt also waits longer for that reader."""
 _WITHDRAWALS_KEPT = 1024
 
 
@@ -46,8 +49,9 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, steps: StepLoop, memory: PoolMemory, lease_s: float) -> None:
-        self.lease_s = lease_s
+    def __init__(self, steps: StepLoop, memory: PoolMemory, settings: WorkerSettings) -> None:
+        self.lease_s = settings.lease_s
+        self._arrival_s = settings.failure_timeout_s * _ARRIVAL_SHARE_OF_TIMEOUT
         self._steps = steps
         self._memory = memory
         self._leases: dict[str, Lease] = {}
@@ -122,7 +126,7 @@ class Leases:
                 return False
             case Shortage.PROMPT:
                 # Prompts wait for a reader that is itself waiting: that is back-pressure.
-                return not lease.open_fetches
+                return not lease.open_fetches and now - lease.extended_at >= self._arrival_s
             case Shortage.STREAM:
                 # Streams do not, or two workers could each wait for the other's room.
                 return not lease.reading_fetches

@@ -65,7 +65,7 @@ class Worker:
 
         self._memory = memory
         self.steps = StepLoop(engine, self._watchdog)
-        self.leases = Leases(self.steps, memory, settings.lease_s)
+        self.leases = Leases(self.steps, memory, settings)
         self.fetcher = Fetcher(self.steps, memory, tickets, self._watchdog, settings)
         self.kv_service = KvService(
             self.steps, memory, self.leases, tickets, settings, self.fetcher, self._watchdog
