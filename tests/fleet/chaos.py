@@ -17,6 +17,7 @@ import psutil
 
 from tests.support.cluster import Cluster, run_kvferry, state_of, until, wait_for_ready
 from tests.support.models import write_tiny_model
+from tests.support.ports import unused_port
 from tests.support.traffic import Load, Stream, new_request
 
 TIMEOUT = "--failure-timeout=2"
@@ -30,7 +31,8 @@ class Chaos:
         self.faults, self.totals, self.memory_mib = Counter(), Counter(), []
         self._fault_dice, self._request_dice = random.Random(seed), random.Random(seed)
         self._stems = [new_request(length, 1).prompt for length in (0, 0, 0, 32, 50, 150)]
-        self.workers = [self._start(role) for role in ("prefill", "prefill", "decode", "decode")]
+        roles = ("prefill", "prefill", "decode", "decode")
+        self.workers = [self._start(role, unused_port()) for role in roles]
         self.coordinator = cluster.coordinator(self.workers, TIMEOUT)
 
     def run(self, solo, requests, faults):
@@ -58,9 +60,9 @@ class Chaos:
         self.totals["cancelled"] = sum(bool(stream.cancel_after) for stream in load.streams)
         return len(load.streams)
 
-    def _start(self, role, *flags):
+    def _start(self, role, port):
         # The pool holds three of the longer sequences, and ten clients are at work.
-        flags = (TIMEOUT, "--kv-blocks=60", "--lease-seconds=2", *flags)
+        flags = (TIMEOUT, "--kv-blocks=60", "--lease-seconds=2", f"--grpc-port={port}")
         faults = {"step_s": 0.003, "tightest_limits": self.tightest}
         if self._fault_dice.random() < 0.4:
             flags += ("--transport=zmq",)
@@ -85,8 +87,7 @@ class Chaos:
             worker.signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
             assert worker.process.wait(60) == (-signal.SIGKILL if fault == "kill" else 0)
             until(lambda: state_of(self.coordinator, worker) == "down")
-            port = worker.address.rpartition(":")[2]
-            self.workers[index] = self._start(role, f"--grpc-port={port}")
+            self.workers[index] = self._start(role, worker.address.rpartition(":")[2])
         elif fault == "freeze":
             worker.freeze()
             time.sleep(self._fault_dice.choice([0.5, 1.9, 3]))

@@ -6,6 +6,7 @@ import pytest
 
 import kvferry
 from tests.support.cluster import state_of, until, wait_for_ready
+from tests.support.ports import unused_port
 from tests.support.traffic import Stream, assert_undisturbed, new_request
 
 SLOW = {"step_s": 0.01}
@@ -99,15 +100,15 @@ def test_a_hung_transfer_fails_liveness(cluster):
 
 
 def test_a_worker_restarted_at_its_address_is_a_new_one(cluster, solo):
-    workers = {role: cluster.worker(role, "--transport=zmq") for role in ("prefill", "decode")}
+    ports = {role: f"--grpc-port={unused_port()}" for role in ("prefill", "decode")}
+    workers = {role: cluster.worker(role, "--transport=zmq", port) for role, port in ports.items()}
     coordinator = cluster.coordinator(workers.values())
     for role in ("prefill", "prefill", "decode"):
         new_request(100, 5).answer(coordinator)
         old = workers[role]
         old.kill()
         until(lambda old=old: state_of(coordinator, old) == "down")
-        port = old.address.rpartition(":")[2]
-        workers[role] = cluster.worker(role, "--transport=zmq", f"--grpc-port={port}")
+        workers[role] = cluster.worker(role, "--transport=zmq", ports[role])
         wait_for_ready(coordinator, 2)
         assert_undisturbed([Stream(coordinator, new_request(100, 5))], solo)
         assert workers["prefill"]["kv_bytes_sent"] > 0

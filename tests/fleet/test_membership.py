@@ -12,6 +12,7 @@ import pytest
 import kvferry
 from tests.support.cluster import ready_addresses, state_of, until, wait_for_ready
 from tests.support.models import write_tiny_model
+from tests.support.ports import unused_port
 from tests.support.traffic import Load, Stream, assert_undisturbed, new_request
 
 SLOW = {"step_s": 0.005}
@@ -22,8 +23,7 @@ class Slots:
 
     def __init__(self, cluster, count):
         self._cluster = cluster
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+        self._port = unused_port()
         self._free = [f"127.0.0.{10 + index}" for index in range(count)]
         try:
             socket.create_server((self._free[0], 0)).close()

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.support.cluster import run_kvferry, state_of, until, wait_for_ready
+from tests.support.ports import unused_port
 from tests.support.traffic import Stream, assert_undisturbed, new_request
 
 SLOW = {"step_s": 0.02}
@@ -60,13 +61,14 @@ def test_a_decoder_whose_peer_has_no_room_finishes_by_itself(cluster, solo):
 
 
 def test_a_drain_ends_at_its_deadline_and_the_stream_goes_on(cluster, solo):
-    old = cluster.worker("decode", "--drain-seconds=0.5", **SLOW)
+    port = f"--grpc-port={unused_port()}"
+    old = cluster.worker("decode", "--drain-seconds=0.5", port, **SLOW)
     coordinator = cluster.coordinator([old])
     stream = Stream(coordinator, new_request(50, 1000)).wait_for(5)
     assert "1 of its sequences unfinished" in run_kvferry("drain", old.address).stderr
     assert old.process.wait(30) == 0
     assert not stream.done
-    cluster.worker("decode", f"--grpc-port={old.address.rpartition(':')[2]}")
+    cluster.worker("decode", port)
     assert_undisturbed([stream], solo)
 
 

@@ -1,11 +1,9 @@
 """Workers that span hosts, started by flags and by torchrun."""
 
-import contextlib
 import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 
@@ -14,17 +12,10 @@ import pytest
 from tests.support.cluster import ROOT, run_kvferry
 from tests.support.fabrics import need
 from tests.support.models import assert_matches_reference
+from tests.support.ports import unused_port
 from tests.topology.sharded import PATIENT, assert_gone, assert_right, greedy, ranks_of
 
 pytestmark = pytest.mark.extended
-
-
-def quiet_port():
-    """A free one below those that the system hands out, which another test could take meanwhile."""
-    for port in range(20000 + os.getpid() % 9000, 30000):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise AssertionError("no port is free")
 
 
 def test_one_worker_spans_two_hosts(tiny_model, tmp_path, reference):
@@ -43,7 +34,7 @@ def test_one_worker_spans_two_hosts(tiny_model, tmp_path, reference):
 
 
 def test_serve_spans_hosts_by_torchruns_variables(cluster, reference):
-    port = quiet_port()
+    port = unused_port()
     variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     flags = (PATIENT, "--tensor-parallel-size=2", "--prefill=0")
     first, second = (cluster.serve(*flags, env={**variables, "RANK": rank}) for rank in "01")
