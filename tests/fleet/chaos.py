@@ -99,6 +99,8 @@ class Chaos:
             for each in self.workers:
                 each.inject(transfer=fault if each is worker or fault == "late" else None)
             time.sleep(0.5)
+            if role == "decode" and fault != "late":  # On a busy host, none may have come yet.
+                until(lambda: worker["failed_fetches"])
             for each in self.workers:
                 each.inject(transfer=None)
 

@@ -10,6 +10,8 @@ from tests.support.ports import unused_port
 from tests.support.traffic import Stream, assert_undisturbed, new_request
 
 SLOW = {"step_s": 0.01}
+CRAWL = {"step_s": 0.1}
+"""For as long as a stream must not end, even if a busy host holds the test up for seconds."""
 
 
 def busy(workers):
@@ -17,19 +19,17 @@ def busy(workers):
 
 
 def test_a_stream_outlives_one_worker_after_another(cluster, solo):
-    prefills = [cluster.worker("prefill", **SLOW) for _ in range(2)]
-    decodes = [cluster.worker("decode", **SLOW) for _ in range(2)]
+    prefills = [cluster.worker("prefill", step_s=1) for _ in range(2)]
+    decodes = [cluster.worker("decode", **CRAWL) for _ in range(2)]
     coordinator = cluster.coordinator([*prefills, *decodes])
-    for worker in prefills:
-        worker.inject(step_s=0.3)
     stream = Stream(coordinator, new_request(1000, 300, repetition_penalty=1.2))
     first = until(lambda: next((each for each in prefills if each["prefill_tokens"]), None))
     first.kill()
     assert not stream.received
     prefills.remove(first)
-    prefills[0].inject(**SLOW)
+    prefills[0].inject(step_s=0)
 
-    for count in (30, 80):
+    for count in (10, 30):
         stream.wait_for(count)
         victim = busy(decodes)
         assert victim["kv_bytes_received"] > 0
@@ -45,7 +45,7 @@ def test_a_stream_outlives_one_worker_after_another(cluster, solo):
 def test_frozen_workers_are_left_and_rejoin(cluster, solo):
     timeout = "--failure-timeout=2"
     prefill = cluster.worker("prefill", timeout)
-    decodes = [cluster.worker("decode", timeout, **SLOW) for _ in range(2)]
+    decodes = [cluster.worker("decode", timeout, **CRAWL) for _ in range(2)]
     coordinator = cluster.coordinator([prefill, *decodes], timeout)
     stream = Stream(coordinator, new_request(100, 300)).wait_for(10)
     victim = busy(decodes)
@@ -53,6 +53,8 @@ def test_frozen_workers_are_left_and_rejoin(cluster, solo):
     until(lambda: state_of(coordinator, victim) == "down")
     stream.wait_for(len(stream.received) + 10)
     victim.thaw()
+    for worker in decodes:
+        worker.inject(**SLOW)
     assert_undisturbed([stream], solo)
     wait_for_ready(coordinator, 3)
 
@@ -75,10 +77,11 @@ def test_a_long_step_is_not_death_but_a_hung_one_is(cluster, solo):
     assert coordinator.metric("kvferry_failovers_total") == 0
 
     for worker in workers:
-        worker.inject(**SLOW)
+        worker.inject(**CRAWL)
     stream = Stream(coordinator, new_request(20, 100)).wait_for(5)
     victim = busy(workers)
-    victim.inject(hang_steps=True)
+    for worker in workers:
+        worker.inject(hang_steps=worker is victim, **SLOW)
     assert_undisturbed([stream], solo)
     assert victim.get("/live")[0] == 503
     assert state_of(coordinator, victim) == "stuck"
@@ -127,13 +130,14 @@ def test_a_poisonous_request_cannot_take_down_the_fleet(cluster, solo, decoders,
 
 
 def test_coordinators_share_workers_and_free_what_they_held(cluster, solo):
-    workers = [cluster.worker(role, **SLOW) for role in ("prefill", "decode")]
+    workers = [cluster.worker(role, **CRAWL) for role in ("prefill", "decode")]
     killed, drained = cluster.coordinator(workers), cluster.coordinator(workers)
     doomed = Stream(killed, new_request(100, 3000)).wait_for(5)
     survivor = Stream(drained, new_request(100, 200)).wait_for(5)
     killed.kill()
     drained.signal(signal.SIGTERM)
     until(lambda: drained.get("/health")[0] == 503)
+    workers[1].inject(**SLOW)
     assert_undisturbed([survivor], solo)
     assert drained.process.wait(30) == 0
     for worker in workers:

@@ -42,7 +42,7 @@ def setups(shared_cluster):
 def checked(split):
     yield split
     for worker in (split.prefill, split.decode):
-        worker.inject(step_s=0)
+        worker.inject(step_s=0, hang_steps=False)
         worker.wait_until_clean()
         assert worker["failed_fetches"] == 0
 
@@ -74,7 +74,11 @@ def test_split_equals_colocated_around_block_and_chunk_edges(any_split, solo, te
 def test_strangers_in_a_full_pool_change_nothing(any_split, solo):
     preemptions = any_split.decode["preemptions"]
     requests = [new_request(10 + 13 * index, 300) for index in range(12)]
-    assert_undisturbed([Stream(any_split.coordinator, each) for each in requests], solo)
+    any_split.decode.inject(hang_steps=True)  # Or the first could end before the last has come.
+    streams = [Stream(any_split.coordinator, each) for each in requests]
+    until(lambda: any_split.decode["running"] == len(streams))
+    any_split.decode.inject(hang_steps=False)
+    assert_undisturbed(streams, solo)
     assert any_split.decode["preemptions"] > preemptions
 
 

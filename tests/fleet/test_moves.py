@@ -50,9 +50,11 @@ def test_a_decoder_whose_peer_has_no_room_finishes_by_itself(cluster, solo):
     small.inject(hang_steps=True)
     filler = Stream(small, new_request(300, 2))
     until(lambda: any(each["pinned_blocks"] > 15 for each in coordinator.workers()))
+    old.inject(step_s=0.1)
     stream = Stream(coordinator, new_request(100, 100)).wait_for(5)
     old.signal(signal.SIGTERM)
     until(lambda: old.get("/health")[0] == 503)
+    old.inject(**SLOW)
     assert_undisturbed([stream], solo)
     assert old.process.wait(30) == 0
     assert small["generated_tokens"] == 0

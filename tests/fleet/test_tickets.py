@@ -33,7 +33,7 @@ FAILED = sequence_pb2.FETCH_OUTCOME_TRANSFER_FAILED
 def workers(shared_cluster):
     return {
         "prefill": shared_cluster.worker("prefill", "--kv-blocks=40"),
-        "brief": shared_cluster.worker("prefill", "--lease-seconds=1"),
+        "brief": shared_cluster.worker("prefill", "--lease-seconds=4"),
         "decode": shared_cluster.worker("decode", "--kv-blocks=40"),
         "patient": shared_cluster.worker("decode", "--kv-blocks=40", "--failure-timeout=1000"),
         "other_blocks": shared_cluster.worker("decode", "--block-size=64"),

@@ -56,7 +56,7 @@ class Weather(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def workers(shared_cluster):
-    flags = ["--reasoning-parser=qwen3"]
+    flags = ["--reasoning-parser=qwen3", "--failure-timeout=40"]  # No fetch may fail.
     return [shared_cluster.worker(role, *flags) for role in ("prefill", "decode")]
 
 
@@ -94,13 +94,13 @@ def test_two_hundred_constrained_answers_validate(split, workers):
 
 @pytest.mark.parametrize("n", [1, 3])
 def test_a_constrained_answer_outlives_its_decoder(cluster, workers, solo, n):
-    decode = cluster.worker("decode", step_s=0.02)
+    decode = cluster.worker("decode", step_s=0.1)
     coordinator = cluster.coordinator([workers[0], decode], SPLIT, "--no-elastic")
     options = {"json_schema": LONG, "seed": 5, "n": n, "logprobs": 1, "max_tokens": 600}
     received = [[] for _ in range(n)]
     for chunk in coordinator.client.stream(HELLO, **options):
         received[chunk.index] += zip(chunk.token_ids, chunk.logprobs, strict=True)
-        if decode.process.poll() is None and min(map(len, received)) >= 100:
+        if decode.process.poll() is None and min(map(len, received)) >= 30:
             assert decode["running"] == n
             assert decode["kv_bytes_received"] > 0
             decode.kill()
@@ -137,7 +137,7 @@ def test_a_grammar_decides_the_end(split):
 
 
 def test_a_grammar_that_fails_harms_no_other_stream(split, workers, solo):
-    workers[1].inject(step_s=0.01)
+    workers[1].inject(step_s=0.05)
     bystander = Stream(split, new_request(20, 300)).wait_for(2)
     endless = {"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}}
     with pytest.raises(kvferry.InvalidRequestError, match="grammar"):
