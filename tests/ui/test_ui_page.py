@@ -41,6 +41,9 @@ class Fleet:
         until(lambda: self.state()["requests"][0]["outcome"] != "running")
         return self.state()["requests"][0]
 
+    def reported_tokens(self):
+        return sum(each.generated_tokens for each in self.client.status().workers)
+
     def decoder_of_latest(self):
         address = self.state()["requests"][0]["phases"][-1]["worker"]
         return next(each for each in self.decoders if each.address == address)
@@ -124,6 +127,10 @@ def test_the_policy_forbids_markup_and_the_routes_refuse_bad_input(page, fleet, 
 
 
 def test_a_prompt_is_answered_traced_and_not_kept(page, fleet):
+    def seeded(route):  # Now and then the random model's first token would end the answer.
+        route.continue_(post_data={**route.request.post_data_json, "seed": 1})
+
+    page.route("**/v1/chat/completions", seeded)
     page.get_by_label("Prompt", exact=True).fill("my secret question")
     page.get_by_label("Max tokens").fill("20")
     page.get_by_role("button", name="Send").click()
@@ -193,7 +200,9 @@ def test_a_thousand_workers_fit_and_trouble_comes_first(page, fleet):
 
 def test_a_second_turn_shows_its_fetch_from_a_cache(page, fleet):
     first = new_request(50, 200)
+    before = fleet.reported_tokens()
     answer = [token for token, _ in first.answer(fleet)]
+    until(lambda: fleet.reported_tokens() >= before + 200)  # And with them, the cached blocks.
     new_request(5, 5, prefix=[*first.prompt, *answer]).answer(fleet)
     request = fleet.latest()
     assert stages(request) == ["queue", "fetch", "queue", "prefill", "fetch", "decode"]
