@@ -107,6 +107,8 @@ class PrefillCall(Call[prefill_pb2.PrefillResponse]):
 
 
 class DecodeCall(Call[decode_pb2.DecodeResponse]):
+    _writing: asyncio.Timeout | None = None
+
     async def start(self, start: decode_pb2.Start) -> None:
         start.incarnation = self.member.description.incarnation
         self._call = self.member.decode.Decode(**self._options())
@@ -115,11 +117,24 @@ class DecodeCall(Call[decode_pb2.DecodeResponse]):
     async def send(self, request: decode_pb2.DecodeRequest) -> None:
         """If the call has ended, the next `read` says why."""
         try:
-            await self._call.write(request)
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await self._write(request)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError):
             pass
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task and task.cancelling():
                 self.abort(CallEndedError("a command was cut short"))
                 raise
+
+    def abort(self, error: CallEndedError) -> None:
+        super().abort(error)
+        # gRPC never ends a write if the call is cancelled before its headers have been sent.
+        if self._writing and not self._writing.expired():
+            self._writing.reschedule(0)
+
+    async def _write(self, request: decode_pb2.DecodeRequest) -> None:
+        try:
+            async with asyncio.timeout(None) as self._writing:
+                await self._call.write(request)
+        finally:
+            self._writing = None
