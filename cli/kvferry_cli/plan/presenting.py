@@ -68,7 +68,10 @@ def helm_values(trial: Trial) -> dict[str, dict[str, int]]:
 
 def why_not(trial: Trial) -> str:
     count = len(trial.run.requests)
-    reasons = [f"{n / count:.0%} of the requests {miss}" for miss, n in trial.misses.most_common()]
+    reasons = [
+        f"{f'{n / count:.0%}' if 100 * n >= count else 'under 1%'} of the requests {miss}"
+        for miss, n in trial.misses.most_common()
+    ]
     if trial.falls_behind:
         reasons.insert(0, "work arrives faster than they can do it")
     return f"With {trial.fleet} workers, {'; '.join(reasons)}."
