@@ -100,7 +100,7 @@ def test_a_constrained_answer_outlives_its_decoder(cluster, workers, solo, n):
     received = [[] for _ in range(n)]
     for chunk in coordinator.client.stream(HELLO, **options):
         received[chunk.index] += zip(chunk.token_ids, chunk.logprobs, strict=True)
-        if decode.process.poll() is None and min(map(len, received)) >= 30:
+        if decode.process.poll() is None and min(map(len, received)) >= 100:
             assert decode["running"] == n
             assert decode["kv_bytes_received"] > 0
             decode.kill()
