@@ -7,7 +7,6 @@ import typer
 
 from kvferry_cli.flags import Model, ServerFlags, WorkerFlags
 from kvferry_cli.topology_flags import Topology, TopologyFlags
-from kvferry_common.errors import StartupError
 from kvferry_common.fleet import Role
 
 
@@ -42,10 +41,8 @@ def prepare(
     ):
         hosts.ranks_each(options.tensor_parallel_size)
         loader = choose_loader(files, options)
-        if topology.topology is Topology.SHARED_DEVICE and not loader.has_second_stream:
-            raise StartupError(
-                "--topology shared-device needs --backend kernels, torch or transformers"
-            )
+        if topology.topology is Topology.SHARED_DEVICE:
+            loader.check_second_stream()
         check_size(loader.shape, options.tensor_parallel_size)
         loader.compile(loader.layout(options.block_size), hosts.count)
     print(files.folder)

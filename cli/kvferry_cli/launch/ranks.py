@@ -94,11 +94,8 @@ class RankLauncher(Launcher):
 
     def take_seat(self, loader: Loader) -> Seat:
         place, hosts = self._place, self._place.hosts
-        if place.shares_device and not loader.has_second_stream:
-            raise StartupError(
-                "--topology shared-device needs --backend kernels, torch or transformers: "
-                "this one runs only one step at a time"
-            )
+        if place.shares_device:
+            loader.check_second_stream()
         rank, size = place.rank, place.size
         if loader.shards_itself:
             rank, size = hosts.index, hosts.count

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+from kvferry_common.errors import StartupError
 from kvferry_engine.backends.base import Backend
 from kvferry_engine.kv_layout import KvLayout
 from kvferry_engine.model.config import ModelConfig
@@ -67,6 +68,13 @@ class Loader(ABC):
     @abstractmethod
     def load(self, layout: KvLayout, memory: memoryview, threads: int, shard: Shard) -> Backend:
         """`layout` and `memory` hold only the shard's KV heads."""
+
+    def check_second_stream(self) -> None:
+        if not self.has_second_stream:
+            raise StartupError(
+                "--topology shared-device needs --backend kernels, torch or transformers: "
+                "this one runs only one step at a time"
+            )
 
     def compile(self, layout: KvLayout, hosts: int = 1) -> None:  # noqa: B027 (it is optional)
         """Keeps on disk what `load` would have to compile. `layout` is the whole model's."""
