@@ -1,9 +1,11 @@
 """Compiles kernels for this CPU, once, and keeps the machine code on disk."""
 
+import functools
 import hashlib
 import logging
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -43,19 +45,20 @@ def inlined(function: Function) -> Function:
 
 def compile_entry_point(function: Function, *example: object) -> Function:
     """The function, compiled for arguments typed like the example, and releasing the GIL."""
-    folder = _cache_folder()
-    _numba.config.CACHE_DIR = str(folder)
-    dispatcher = _numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+    if folder := _cache_folder():
+        _numba.config.CACHE_DIR = str(folder)
+    dispatcher = _numba.njit(nogil=True, cache=bool(folder), **_OPTIONS)(function)
     # Numba's index is not safe for concurrent writers, and workers start together.
-    with filelock.FileLock(folder / "lock"):
-        if not any(folder.rglob("*.nbi")):
+    with filelock.FileLock(folder / "lock") if folder else nullcontext():
+        if folder and not any(folder.rglob("*.nbi")):
             logger.info("compiling kernels for this CPU; later starts reuse them from %s", folder)
         dispatcher.compile(tuple(map(_numba.typeof, example)))
     dispatcher.disable_compile()
     return cast(Function, dispatcher)
 
 
-def _cache_folder() -> Path:
+@functools.cache
+def _cache_folder() -> Path | None:
     # Numba notices edits only to the entry point's own file, so the folder is named by all of them.
     digest = hashlib.blake2b(digest_size=8)
     for source in sorted(Path(__file__).parent.glob("*.py")):
@@ -66,5 +69,5 @@ def _cache_folder() -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         logger.warning("cannot keep compiled kernels; set XDG_CACHE_HOME to do so: %s", error)
-        return Path(tempfile.mkdtemp(prefix="kvferry-kernels-"))
+        return None
     return folder
