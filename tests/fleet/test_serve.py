@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from kvferry_cli.launch.cores import pinned_to, share_cores
+from kvferry_engine.resources import usable_memory_bytes
 from tests.support.cluster import ROOT, Server, is_gone, run_kvferry, until
 from tests.support.traffic import Stream, assert_undisturbed, new_request
 
@@ -65,6 +66,21 @@ def test_what_stops_a_start_is_one_line(tiny_model, model, flag, named):
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert named in line
+
+
+def test_a_worker_killed_as_it_starts_points_to_memory(tiny_model):
+    command = [sys.executable, "-m", "kvferry_cli", "serve", tiny_model, "--prefill=0"]
+    with subprocess.Popen(
+        [*command, "--port=0", "--grpc-port=0"], stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            (worker,) = until(psutil.Process(server.pid).children)
+            worker.kill()
+            (line,) = server.communicate(timeout=60)[1].splitlines()
+        finally:
+            server.kill()
+    assert server.returncode == 1
+    assert f"memory may have run out, with {usable_memory_bytes() // 2**20:,} MiB" in line
 
 
 def test_workers_get_their_own_cores(monkeypatch):

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+from kvferry_engine.resources import usable_memory_bytes
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -32,3 +34,11 @@ def die_with_parent() -> None:
 
 def describe_exit(code: int) -> str:
     return f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+
+
+def memory_hint(code: int) -> str:
+    """For a child that this process did not kill. The kernel tells nobody why it does."""
+    if code != -signal.SIGKILL:
+        return ""
+    allowed_mib = usable_memory_bytes() // 2**20
+    return f"; memory may have run out, with {allowed_mib:,} MiB for this host or container"

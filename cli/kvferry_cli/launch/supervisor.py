@@ -6,7 +6,7 @@ import logging
 import signal
 import subprocess
 
-from kvferry_cli.launch.children import describe_exit, spawn
+from kvferry_cli.launch.children import describe_exit, memory_hint, spawn
 from kvferry_cli.launch.cores import pinned_to
 from kvferry_cli.launch.lifeline import address_in
 from kvferry_cli.launch.process import first_of
@@ -84,7 +84,9 @@ class Supervisor:
         reader, writer = await asyncio.open_connection(sock=self._lifeline.dup())
         with contextlib.closing(writer):
             if not (report := await reader.readline()):
-                raise StartupError(f"the {self._role} worker {await self._reap()} while starting")
+                ending = await self._reap()
+                hint = memory_hint(self._process.returncode)
+                raise StartupError(f"the {self._role} worker {ending} while starting{hint}")
             address, self._listening = address_in(report), True
             fleet.membership.add_name(address)
             try:
