@@ -173,7 +173,13 @@ def test_a_mistake_is_named_before_anything_is_sent(server, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("[]", "is not a report"), ('{"format_version": 0}', "has format 0")]
+    ("text", "message"),
+    [
+        ("[]", "is not a report"),
+        ('{"format_version": 0}', "has format 0"),
+        ('{"format_version": 1}', "workload: Field required"),
+        ('{\n"format_version": 1,', "line 2: not JSON"),
+    ],
 )
 def test_a_file_that_is_no_current_report_is_refused(tmp_path, text, message):
     (tmp_path / "out.json").write_text(text)

@@ -1,6 +1,5 @@
 """The result of a benchmark, and its JSON form."""
 
-import json
 import os
 import platform
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from pydantic import TypeAdapter
 from kvferry_cli.bench.errors import BenchError
 from kvferry_cli.bench.figures import Figures, LatencyTargets, measure, summarize
 from kvferry_cli.bench.records import Run
+from kvferry_cli.bench.stored_json import read_stored
 
 FORMAT_VERSION = 1
 """Goes up when a field is removed or changes its meaning."""
@@ -70,16 +70,7 @@ def write_report(report: Report, path: Path) -> None:
 
 
 def read_report(path: Path) -> Report:
-    try:
-        document = json.loads(path.read_bytes())
-        found = document["format_version"]
-        if found != FORMAT_VERSION:
-            raise BenchError(f"{path} has format {found}; this kvferry reads {FORMAT_VERSION}")
-        report = _REPORT.validate_python(document)
-    except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, LookupError, TypeError) as error:
-        raise BenchError(f"{path} is not a report of kvferry bench") from error
+    report = read_stored(path, Report, FORMAT_VERSION, "report", "kvferry bench --json")
     if not report.figures:
         raise BenchError(f"{path} holds no runs")
     return report

@@ -1,12 +1,12 @@
 """What was measured on running workers, and its JSON form. `timing` draws the conclusions."""
 
-import json
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt
 
+from kvferry_cli.bench.stored_json import read_stored
 from kvferry_cli.plan.errors import PlanError
 
 FORMAT_VERSION = 1
@@ -76,23 +76,7 @@ def write_profile(profile: Profile, path: Path) -> None:
 
 
 def read_profile(path: Path) -> Profile:
-    try:
-        document = json.loads(path.read_bytes())
-        found = document["format_version"]
-        if found != FORMAT_VERSION:
-            raise PlanError(f"{path} has format {found}; this kvferry reads {FORMAT_VERSION}")
-        profile = Profile.model_validate(document)
-    except OSError as error:
-        raise PlanError(
-            f"cannot read {path}: {error.strerror}; `kvferry profile` measures one"
-        ) from error
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise PlanError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
-    except json.JSONDecodeError as error:
-        raise PlanError(f"{path}, line {error.lineno}: not JSON ({error.msg})") from error
-    except (ValueError, LookupError, TypeError) as error:
-        raise PlanError(f"{path} is not a profile of kvferry's") from error
+    profile = read_stored(path, Profile, FORMAT_VERSION, "profile", "kvferry profile")
     if profile.prefill.block_size != profile.decode.block_size:
         raise PlanError(f"{path}: the two roles must have one block_size")
     for worker in (profile.prefill, profile.decode):
