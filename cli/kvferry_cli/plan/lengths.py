@@ -1,15 +1,18 @@
-"""Distributions of lengths, as the command line writes them."""
+"""Distributions of lengths, as the command line writes them, and even samples of them."""
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
 from statistics import NormalDist
+from typing import TypeVar
 
 from kvferry_cli.plan.errors import PlanError
 
 Lengths = Callable[[float], float]
 """From a quantile to tokens."""
+
+Item = TypeVar("Item")
 
 _SPEC = re.compile(r"([1-9]\d{0,6})(?:([-/])([1-9]\d{0,6}))?")
 _NORMAL = NormalDist()
@@ -34,3 +37,8 @@ def draw(lengths: Lengths, count: int, rng: Random) -> list[int]:
     drawn = [max(1, round(lengths((index + 0.5) / count))) for index in range(count)]
     rng.shuffle(drawn)
     return drawn
+
+
+def pick_evenly(by_size: Sequence[Item], count: int) -> list[Item]:
+    """The items at evenly spaced quantiles. Some repeat if `count` is more than there are."""
+    return [by_size[int((index + 0.5) * len(by_size) / count)] for index in range(count)]

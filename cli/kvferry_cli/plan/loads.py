@@ -20,7 +20,7 @@ from kvferry_cli.plan.estimates import (
     slowest_start_s,
     work_of,
 )
-from kvferry_cli.plan.lengths import Lengths, draw
+from kvferry_cli.plan.lengths import Lengths, draw, pick_evenly
 from kvferry_cli.plan.profile import Profile
 
 _BUDGET_S = 1.2
@@ -83,8 +83,7 @@ class Load:
         if share >= 1:
             return self.workload
         by_size = sorted(self.workload.arrivals, key=_size_then_chance)
-        count = max(1, round(share * len(by_size)))
-        kept = [by_size[int((index + 0.5) * len(by_size) / count)] for index in range(count)]
+        kept = pick_evenly(by_size, max(1, round(share * len(by_size))))
         return replace(self.workload, arrivals=tuple(sorted(kept)))
 
 

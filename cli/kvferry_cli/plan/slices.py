@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kvferry_cli.bench.records import Record
+from kvferry_cli.plan.lengths import pick_evenly
 from kvferry_cli.plan.loads import Load
 from kvferry_cli.plan.simulation import Fleet
 from kvferry_common.fleet import Role
@@ -74,11 +75,12 @@ def splice(long: list[Record], short: list[Record], scarcer: Role) -> list[Recor
         tokens = record.prompt_tokens if scarcer is Role.PREFILL else record.max_tokens
         return tokens, record.sent_s
 
-    short, spliced = sorted(short, key=size), []
-    for index, record in enumerate(sorted(long, key=size)):
-        like = short[int((index + 0.5) * len(short) / len(long))]
-        spliced.append(_joined(like, record) if scarcer is Role.PREFILL else _joined(record, like))
-    return spliced
+    pairs = zip(
+        sorted(long, key=size), pick_evenly(sorted(short, key=size), len(long)), strict=True
+    )
+    if scarcer is Role.PREFILL:
+        return [_joined(like, record) for record, like in pairs]
+    return [_joined(record, like) for record, like in pairs]
 
 
 def _joined(first_token: Record, rest: Record) -> Record:
