@@ -80,7 +80,8 @@ def test_a_worker_killed_as_it_starts_points_to_memory(tiny_model):
         finally:
             server.kill()
     assert server.returncode == 1
-    assert f"memory may have run out, with {usable_memory_bytes() // 2**20:,} MiB" in line
+    assert "memory may have run out" in line
+    assert f"{usable_memory_bytes() // 2**20:,} MiB" in line
 
 
 def test_workers_get_their_own_cores(monkeypatch):

@@ -32,13 +32,9 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def describe_exit(code: int) -> str:
+def describe_exit(code: int, *, killed_by_us: bool = False) -> str:
+    if code == -signal.SIGKILL and not killed_by_us:
+        # The kernel tells nobody why it kills a process.
+        limit = f"this host or container has {usable_memory_bytes() // 2**20:,} MiB"
+        return f"was ended by signal 9 (memory may have run out: {limit})"
     return f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
-
-
-def memory_hint(code: int) -> str:
-    """For a child that this process did not kill. The kernel tells nobody why it does."""
-    if code != -signal.SIGKILL:
-        return ""
-    allowed_mib = usable_memory_bytes() // 2**20
-    return f"; memory may have run out, with {allowed_mib:,} MiB for this host or container"

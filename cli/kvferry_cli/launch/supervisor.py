@@ -6,7 +6,7 @@ import logging
 import signal
 import subprocess
 
-from kvferry_cli.launch.children import describe_exit, memory_hint, spawn
+from kvferry_cli.launch.children import describe_exit, spawn
 from kvferry_cli.launch.cores import pinned_to
 from kvferry_cli.launch.lifeline import address_in
 from kvferry_cli.launch.process import first_of
@@ -75,7 +75,7 @@ class Supervisor:
         await self._reap()
 
     def _spawn(self) -> None:
-        self._listening = False
+        self._listening = self._killed = False
         with pinned_to(self._cores):
             self._process, self._lifeline = spawn(self._role, self._arguments)
 
@@ -84,9 +84,7 @@ class Supervisor:
         reader, writer = await asyncio.open_connection(sock=self._lifeline.dup())
         with contextlib.closing(writer):
             if not (report := await reader.readline()):
-                ending = await self._reap()
-                hint = memory_hint(self._process.returncode)
-                raise StartupError(f"the {self._role} worker {ending} while starting{hint}")
+                raise StartupError(f"the {self._role} worker {await self._reap()} while starting")
             address, self._listening = address_in(report), True
             fleet.membership.add_name(address)
             try:
@@ -103,13 +101,17 @@ class Supervisor:
             if member and member.status.state == State.STUCK:
                 break
             silent_s = 0 if member else silent_s + _CHECK_INTERVAL_S
+        self._kill()
+
+    def _kill(self) -> None:
+        self._killed = True
         self._process.kill()
 
     async def _reap(self) -> str:
         try:
             await asyncio.to_thread(self._process.wait, _EXIT_WAIT_S)
         except subprocess.TimeoutExpired:
-            self._process.kill()
+            self._kill()
         code = await asyncio.to_thread(self._process.wait)
         self._lifeline.close()
-        return describe_exit(code)
+        return describe_exit(code, killed_by_us=self._killed)
