@@ -170,7 +170,7 @@ def test_a_link_that_falls_behind_fails_however_patient_the_targets():
         ([*LOAD, "--decode=1"], "go together"),
         ([*LOAD, "--prefill=0", "--decode=1", "--prompt-tokens=9-3"], "--prompt-tokens must be"),
         ([*LOAD, "--prefill=0", "--decode=1", "--trace=t"], "--trace has its own lengths"),
-        ([*LOAD, "--prefill=0", "--decode=1", "--profile=none"], "`kvferry profile` measures one"),
+        ([*LOAD, "--prefill=0", "--decode=1", "--profile=none"], "`kvferry profile` writes one"),
         ([*LOAD, "--rate=nan"], "must be above 0"),
         ([*LOAD, "--json=missing/plan.json"], "cannot write"),
     ],

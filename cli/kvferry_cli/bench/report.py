@@ -70,7 +70,7 @@ def write_report(report: Report, path: Path) -> None:
 
 
 def read_report(path: Path) -> Report:
-    report = read_stored(path, Report, FORMAT_VERSION, "report", "kvferry bench --json")
+    report = read_stored(path, Report, FORMAT_VERSION, "report", "kvferry bench --json FILE")
     if not report.figures:
         raise BenchError(f"{path} holds no runs")
     return report

@@ -20,9 +20,7 @@ def read_stored(path: Path, kind: type[Stored], version: int, what: str, command
             raise BenchError(f"{path} has format {found}; this kvferry reads {version}")
         return TypeAdapter(kind).validate_python(document)
     except OSError as error:
-        raise BenchError(
-            f"cannot read {path}: {error.strerror}; `{command}` measures one"
-        ) from error
+        raise BenchError(f"cannot read {path}: {error.strerror}; `{command}` writes one") from error
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
