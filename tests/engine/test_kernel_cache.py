@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import filelock
 import numba
 import pytest
 
@@ -58,6 +59,15 @@ def test_kernels_are_kept_in_the_cache(tmp_path):
     assert len(list((tmp_path / "cache").rglob("*.nbi"))) == 2
 
 
+def test_a_copy_installed_elsewhere_compiles_nothing(tmp_path):
+    def written_by(install):
+        install.mkdir()
+        compile_two_kernels(install, tmp_path / "cache")
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
+
+    assert written_by(tmp_path / "first") == written_by(tmp_path / "second") != {}
+
+
 def doubled(number):
     return 2 * number
 
@@ -82,6 +92,13 @@ def start(tmp_path, monkeypatch, caplog):
         return sum(not each.stats.cache_hits for each in kernels), warnings
 
     return start
+
+
+def test_a_kernel_loads_while_a_variant_for_other_types_is_being_compiled(start, tmp_path):
+    start()
+    [lock] = tmp_path.rglob("*.lock")
+    with filelock.FileLock(lock):
+        assert compile_entry_point(doubled, 1.0)(0.25) == 0.5
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import filelock
 import numba
+from numba.core.caching import UserProvidedCacheLocator
 from numba.core.registry import cpu_target
 
 from kvferry_common.files.cache_folder import cache_folder
@@ -22,7 +23,8 @@ logger = logging.getLogger("kvferry.kernels")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _numba: Any = numba
-_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
+_TARGET = cpu_target.target_context.codegen().magic_tuple()
+_triple, _, _features = _TARGET
 FEATURES = frozenset(each[1:] for each in _features.split(",") if each.startswith("+"))
 HAS_AVX512 = "avx512f" in FEATURES
 IS_X86 = _triple.startswith("x86")
@@ -51,9 +53,7 @@ def compile_entry_point(function: Function, *example: object) -> Function:
     signature = tuple(map(_numba.typeof, example))
     dispatcher = _numba.njit(nogil=True, **_OPTIONS)(function)
     try:
-        # Numba notices edits only to the entry point's own file.
-        folder = cache_folder() / "kernels" / source_digest(function.__module__)
-        _compile_through_cache(dispatcher, signature, folder)
+        _compile_through_cache(dispatcher, signature, _folder_for(function, signature))
     except OSError as error:
         _warn_once(error.strerror or str(error))
         if not dispatcher.signatures:  # Or only saving it failed.
@@ -61,6 +61,21 @@ def compile_entry_point(function: Function, *example: object) -> Function:
             dispatcher.compile(signature)
     dispatcher.disable_compile()
     return cast(Function, dispatcher)
+
+
+def _folder_for(function: Callable[..., Any], signature: tuple[object, ...]) -> Path:
+    """Each variant has its own folder and lock, so that compiling one holds up no other's start."""
+    # Numba notices edits only to the entry point's own file.
+    key = source_digest(function.__module__), numba.__version__, _TARGET, [*map(str, signature)]
+    return cache_folder() / "kernels" / _digest(key)
+
+
+class _SharedByInstalls(UserProvidedCacheLocator):
+    """Numba would keep code apart by where its source lies, so each install would compile anew."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        return "code"
 
 
 def _compile_through_cache(dispatcher: Any, signature: tuple[object, ...], folder: Path) -> None:
@@ -75,9 +90,10 @@ def _compile_through_cache(dispatcher: Any, signature: tuple[object, ...], folde
         elif not any(folder.rglob("*.nbi")):
             logger.info("compiling kernels for this CPU; later starts reuse them from %s", folder)
         _numba.config.CACHE_DIR = str(folder)
-        # Where it cannot write to ours, numba would go on to folders that nothing checks.
-        source = inspect.getfile(dispatcher.py_func)
-        _numba.core.caching.UserProvidedCacheLocator(dispatcher.py_func, source).ensure_cache_path()
+        _numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.{_SharedByInstalls.__name__}"
+        # Numba would not say why it cannot write there.
+        locator: Any = _SharedByInstalls
+        locator(dispatcher.py_func, inspect.getfile(dispatcher.py_func)).ensure_cache_path()
         dispatcher.enable_caching()
         dispatcher.compile(signature)
         if dispatcher.stats.cache_misses:
@@ -100,9 +116,14 @@ def source_digest(module: str) -> str:
         if (name := unread.pop()) not in sources:
             sources[name] = Path(inspect.getfile(sys.modules[name])).read_text("utf-8")
             unread += _imported_by(sources[name])
-    return hashlib.blake2b(repr(sorted(sources.items())).encode(), digest_size=8).hexdigest()
+    return _digest(sorted(sources.items()))
 
 
+def _digest(key: object) -> str:
+    return hashlib.blake2b(repr(key).encode(), digest_size=8).hexdigest()
+
+
+@functools.cache
 def _imported_by(source: str) -> list[str]:
     imports = [each for each in ast.parse(source).body if isinstance(each, ast.ImportFrom)]
     names = [str(each.module) for each in imports]
