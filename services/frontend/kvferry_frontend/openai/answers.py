@@ -3,39 +3,22 @@
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
 
-from kvferry_common.generation.logprobs import (
-    NARROW_BYTES,
-    alternatives_in,
-    chosen_logprob,
-    rank_of,
-    unpack_logprobs,
-)
-from kvferry_common.generation.tokens import FinishReason, Logprobs
+from kvferry_common.generation.tokens import FinishReason
 from kvferry_frontend.choice import Usage
 from kvferry_frontend.delta import Delta, Echo
 from kvferry_frontend.http.endpoint import Exchange
-from kvferry_frontend.http.json_pieces import (
-    Encoded,
-    further_items,
-    json_pieces,
-    long_object,
-    to_json,
-)
+from kvferry_frontend.http.json_pieces import Encoded, further_items, json_pieces, to_json
 from kvferry_frontend.openai.bodies import Body, ChatBody
 from kvferry_frontend.openai.kv_transfer import write_params
+from kvferry_frontend.openai.logprob_formats import Json, LogprobFormats
 from kvferry_frontend.text.tool_parser import CallDelta
 from kvferry_frontend.text.vocabulary import Detokenizer
 
-Json = dict[str, Any]
-
 WHOLE_END = "]}"
 """What follows the last choice of a whole answer."""
-
-_LOWEST_LOGPROB = -9999.0
-"""OpenAI's stand-in for minus infinity, which JSON lacks."""
 
 _PIECE_TOKENS = 512
 
@@ -51,12 +34,11 @@ class Answer(ABC):
         self._with_metrics = exchange.settings.request_metrics
         model, self._running = exchange.model, exchange.running
         self._vocabulary, self._eos_token_ids = model.vocabulary, model.eos_token_ids
-        self._label = _id_label if body.return_tokens_as_token_ids else model.vocabulary.label
+        self._formats = LogprobFormats(model.vocabulary, body)
         self._with_token_ids = body.return_token_ids
-        self._lists_alternatives = bool(body.logprob_token_ids)
         is_asked = body.logprobs is not None and body.logprobs is not False
-        self._with_logprobs = is_asked or self._lists_alternatives
-        self._prompt_alternatives = body.prompt_logprobs
+        self._with_logprobs = is_asked or bool(body.logprob_token_ids)
+        self._with_prompt_logprobs = body.prompt_logprobs is not None
         self._head = {
             "id": f"{self._id_prefix}-{exchange.request_id}",
             "object": self._chunk_object,
@@ -160,9 +142,9 @@ class Answer(ABC):
     def _prompt_members(self, echo: Echo | None) -> Json:
         ids = iter(echo.token_ids) if echo and self._with_token_ids else None
         scores = None
-        if echo and self._prompt_alternatives is not None:
+        if echo and self._with_prompt_logprobs:
             rest = itertools.islice(echo.token_ids, 1, None)
-            entries = further_items(map(self._prompt_entry, rest, echo.logprobs))
+            entries = further_items(map(self._formats.prompt_entry, rest, echo.logprobs))
             # Nothing predicts the first token.
             scores = _joined_list([",null"], self._shared(echo, "prompt_logprobs", entries))
         return {"prompt_token_ids": ids, "prompt_logprobs": scores}
@@ -170,22 +152,6 @@ class Answer(ABC):
     def _shared(self, echo: Echo, part: str, pieces: Iterable[str]) -> Iterable[str]:
         """Encodes part of a prompt once, however many choices repeat it."""
         return self._running.outbox.shared(echo, part, pieces)
-
-    def _prompt_entry(self, token_id: int, logprobs: Logprobs) -> dict[int, Json] | Encoded:
-        members = self._ranked(token_id, logprobs)
-        return long_object(members) if len(logprobs) > NARROW_BYTES else dict(members)
-
-    def _ranked(self, token_id: int, logprobs: Logprobs) -> Iterator[tuple[int, Json]]:
-        """Workers rank only the alternatives, so a token that is not among them has no rank."""
-        label, most = self._vocabulary.label, _unless_all(self._prompt_alternatives)
-
-        def member(id_: int, logprob: float, rank: int | None) -> tuple[int, Json]:
-            return id_, {"logprob": _finite(logprob), "rank": rank, "decoded_token": label(id_)}
-
-        yield member(token_id, chosen_logprob(logprobs), rank_of(token_id, logprobs, most))
-        for rank, (id_, logprob) in enumerate(alternatives_in(logprobs, most), 1):
-            if id_ != token_id:
-                yield member(id_, logprob, rank)
 
     @abstractmethod
     def _whole_text(self, delta: Delta) -> Json: ...
@@ -214,19 +180,19 @@ class CompletionAnswer(Answer):
         return self._prompt_members(delta.echo)
 
     def _logprobs(self, delta: Delta) -> Json:
-        own = self._columns(delta.token_ids, delta.logprobs, delta.text_offsets)
+        own = self._formats.completion_columns(delta.token_ids, delta.logprobs, delta.text_offsets)
         if not (echo := delta.echo) or self._echoed_alternatives is None:
             return own
         before, after = echo.left_out
         start, end = max(1, before), len(echo.token_ids) - after
-        prompt = self._columns(
+        prompt = self._formats.completion_columns(
             echo.token_ids[start:end],
             lambda: itertools.islice(echo.logprobs, start - 1, max(start, end) - 1),
             echo.text_offsets[start:end],
-            _unless_all(self._echoed_alternatives),
+            self._echoed_alternatives,
         )
         # Nothing predicts the first token.
-        firsts = self._label(echo.token_ids[0]), None, None, 0
+        firsts = self._formats.label(echo.token_ids[0]), None, None, 0
         return {
             name: _joined_list(
                 further_items([first] if before == 0 < end else []),
@@ -235,37 +201,6 @@ class CompletionAnswer(Answer):
             )
             for name, first in zip(own, firsts, strict=True)
         }
-
-    def _columns(
-        self,
-        ids: Sequence[int],
-        logprobs: Callable[[], Iterable[Logprobs]],
-        offsets: Iterable[int],
-        alternatives: int | None = None,
-    ) -> Json:
-        return {
-            "tokens": map(self._label, ids),
-            "token_logprobs": map(_finite, map(chosen_logprob, logprobs())),
-            "top_logprobs": map(self._top, ids, logprobs(), itertools.repeat(alternatives)),
-            "text_offset": iter(offsets),
-        }
-
-    def _top(self, token_id: int, logprobs: Logprobs, alternatives: int | None) -> Json | Encoded:
-        """The chosen token is always the first of them here, and wins over any that reads alike."""
-        if len(logprobs) > NARROW_BYTES:
-            return long_object(self._distinct(token_id, logprobs, alternatives))
-        label, (chosen, top) = self._label, unpack_logprobs(logprobs)
-        own = token_id, chosen
-        return {label(id_): _finite(value) for id_, value in (own, *top[:alternatives], own)}
-
-    def _distinct(
-        self, token_id: int, logprobs: Logprobs, most: int | None
-    ) -> Iterator[tuple[str, float]]:
-        own, seen = (token_id, chosen_logprob(logprobs)), set()
-        for id_, logprob in itertools.chain([own], alternatives_in(logprobs, most)):
-            if (label := self._label(id_)) not in seen:
-                seen.add(label)
-                yield label, _finite(logprob)
 
 
 class ChatAnswer(Answer):
@@ -329,34 +264,8 @@ class ChatAnswer(Answer):
         yield to_json(detokenizer.flush())[1:]
 
     def _logprobs(self, delta: Delta) -> Json:
-        content = map(self._scored_entry, delta.token_ids, delta.logprobs())
+        content = map(self._formats.chat_entry, delta.token_ids, delta.logprobs())
         return {"content": content, "refusal": None}
-
-    def _scored_entry(self, token_id: int, logprobs: Logprobs) -> Json | Encoded:
-        if len(logprobs) > NARROW_BYTES:
-            entry = self._entry(token_id, chosen_logprob(logprobs))
-            entry["top_logprobs"] = itertools.starmap(self._entry, alternatives_in(logprobs))
-            return Encoded(json_pieces(entry))
-        chosen, top = unpack_logprobs(logprobs)
-        if self._lists_alternatives:  # Only then does vLLM put the chosen token among them.
-            top = list(dict([(token_id, chosen), *top]).items())
-        others = [self._entry(*other) for other in top]
-        return {**self._entry(token_id, chosen), "top_logprobs": others}
-
-    def _entry(self, token_id: int, logprob: float) -> Json:
-        return {
-            "token": self._label(token_id),
-            "logprob": _finite(logprob),
-            "bytes": list(self._vocabulary.piece(token_id)),
-        }
-
-
-def _unless_all(alternatives: int | None) -> int | None:
-    return None if alternatives == -1 else alternatives
-
-
-def _id_label(token_id: int) -> str:
-    return f"token_id:{token_id}"
 
 
 def _joined_list(*runs: Iterable[str]) -> Encoded:
@@ -395,7 +304,3 @@ def _usage(usage: Usage) -> Json:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
-
-
-def _finite(logprob: float) -> float:
-    return max(_LOWEST_LOGPROB, logprob)
