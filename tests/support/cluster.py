@@ -46,7 +46,7 @@ class Server:
         command, env = list(map(str, command)), os.environ | dict(env)
         with log_path.open("w") as log:
             if forked:
-                self.process = fork_server.Fork(command, log_path, env, cwd)
+                self.process = fork_server.Fork(command, log_path, log_path, env, cwd)
             else:
                 self.process = subprocess.Popen(command, cwd=cwd, env=env, stdout=log, stderr=log)
 
@@ -207,10 +207,10 @@ def state_of(coordinator, worker):
 
 
 def run_kvferry(*arguments, env=()):
-    return subprocess.run(
+    command, env = (
         [sys.executable, "-m", "kvferry_cli", *map(str, arguments)],
-        env={**os.environ, **dict(env)},
-        capture_output=True,
-        text=True,
-        timeout=240,
+        os.environ | dict(env),
     )
+    if fork_server.can_fork(env):
+        return fork_server.run(command, env, timeout_s=240)
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)

@@ -10,17 +10,11 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 from multiprocessing import forkserver
+from pathlib import Path
 from unittest import mock
 
-_IMPORTED = [
-    "kvferry_cli.main",
-    "kvferry_cli.launch.coordinator",
-    "kvferry_cli.launch.worker",
-    "kvferry_engine.runners.cpu.loader",
-    "numba.core.typing.cffi_utils",
-    "typer._adapters",
-]
 _SET_BY_MAIN = {"GRPC_ENABLE_FORK_SUPPORT": "0", "OPENBLAS_NUM_THREADS": "1"}
 """The `kvferry` command sets these before its imports."""
 _READ_LATER = ("KVFERRY_", "PYTEST_", "TORCH", "UCX_", "FI_", "GLOO_", "NCCL_", "MASTER_", "NEURON")
@@ -32,7 +26,7 @@ _environment = {}
 def allow():
     """Tests call this. Benchmarks do not, as they measure a server's start and its memory."""
     _environment.update(os.environ)
-    multiprocessing.set_forkserver_preload(_IMPORTED)
+    multiprocessing.set_forkserver_preload(["tests.support.warm_start"])
 
 
 def can_fork(env):
@@ -44,12 +38,12 @@ def can_fork(env):
 class Fork:
     """Runs `python -m MODULE ...`, and has as much of `subprocess.Popen` as tests use."""
 
-    def __init__(self, command, log_path, env, cwd):
+    def __init__(self, command, stdout_path, stderr_path, env, cwd):
         self.args, arguments = command, command[2:]
         with mock.patch.dict(os.environ, _SET_BY_MAIN):
             forkserver.ensure_running()
         self._process = multiprocessing.get_context("forkserver").Process(
-            target=_run, args=(arguments, log_path, env, cwd)
+            target=_become, args=(arguments, stdout_path, stderr_path, env, cwd)
         )
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
@@ -73,10 +67,22 @@ class Fork:
         self.send_signal(signal.SIGTERM)
 
 
-def _run(arguments, log_path, env, cwd):
-    with log_path.open("a") as log:
-        os.dup2(log.fileno(), sys.stdout.fileno())
-        os.dup2(log.fileno(), sys.stderr.fileno())
+def run(command, env, timeout_s):
+    """Like `subprocess.run`, with the output captured as text."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        fork = Fork(command, *outputs, env, Path.cwd())
+        try:
+            status = fork.wait(timeout_s)
+        finally:
+            fork.kill()
+        return subprocess.CompletedProcess(command, status, *map(Path.read_text, outputs))
+
+
+def _become(arguments, stdout_path, stderr_path, env, cwd):
+    for path, stream in ((stdout_path, sys.stdout), (stderr_path, sys.stderr)):
+        with path.open("a") as file:
+            os.dup2(file.fileno(), stream.fileno())
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
