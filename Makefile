@@ -4,8 +4,10 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-PYTEST := $(BIN)/pytest --dist=loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/usr/bin:$(PATH)
+# Few of the test tools' modules are ever imported, so those are compiled on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-extended simulate lint stubs
 
@@ -13,10 +15,10 @@ serve: .venv/runtime.stamp
 	$(BIN)/kvferry serve $(MODEL) $(ARGS)
 
 test: .venv/dev.stamp
-	$(PYTEST) --numprocesses=3 -m 'not (extended or cuda or neuron)' $(ARGS)
+	$(PYTEST) -m 'not (extended or cuda or neuron)' $(ARGS)
 
 test-extended: .venv/dev.stamp
-	$(PYTEST) --numprocesses=2 -m 'extended and not (cuda or neuron)' $(ARGS)
+	$(PYTEST) -m 'extended and not (cuda or neuron)' $(ARGS)
 
 simulate: .venv/dev.stamp
 	@$(BIN)/python -m tests.simulation $(ARGS)
@@ -41,6 +43,6 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	@echo "Installing kvferry and its test tools into .venv, which takes a few minutes"
-	$(INSTALL) --editable '.[dev]'
+	@echo "Installing kvferry and its test tools into .venv, which takes a minute or two"
+	$(INSTALL) --no-compile --editable '.[dev]'
 	touch $@ .venv/runtime.stamp

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,17 @@ if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 _LONGEST_FOLDERS = ("fleet", "topology", "deploy", "ui", "releases", "simulation", "certify")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It imports torch and its like, whose millions of objects no collection need walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
