@@ -6,6 +6,7 @@ The two servers take turns under the mixed workload. Before that, each has answe
 its workers' memory is then their weights and their code, with almost no KV.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -45,5 +46,7 @@ def measure(cluster, repeats):
 
 
 if __name__ == "__main__":
+    # All workers of both servers would map one file of weights, which is private to none of them.
+    os.environ["KVFERRY_WEIGHTS_CACHE_GIB"] = "0"
     with tempfile.TemporaryDirectory() as folder, Cluster(smollm2_folder(), Path(folder)) as fleet:
         measure(fleet, int(sys.argv[1]) if sys.argv[1:] else 5)
