@@ -8,6 +8,7 @@ the reports they are real gRPC servers in another process, which report as often
 
 import asyncio
 import itertools
+import logging
 import multiprocessing
 import os
 import resource
@@ -147,10 +148,13 @@ async def watching(workers):
     process.start()
     settings = CoordinatorSettings(failure_timeout_s=30)
     fleet = Fleet(ModelIdentity("", {}), settings, Dialer(), Runtime())
+    # Hundreds of workers take seconds to join, and each would be logged as silent meanwhile.
+    logging.disable(logging.WARNING)
     for port in ports.get():
         fleet.membership.add_name(f"127.0.0.1:{port}")
     while len(fleet.members) < workers:
         await fleet.changed()
+    logging.disable(logging.NOTSET)
     await asyncio.sleep(3)
     before = [*sent, time.process_time()]
     await asyncio.sleep(WATCH_S)
