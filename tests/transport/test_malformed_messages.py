@@ -1,8 +1,8 @@
 """Seeded malformed messages on real sockets: each fails its own read at most."""
 
 import contextlib
-import os
 import socket
+import tempfile
 from random import Random
 
 import pytest
@@ -95,7 +95,7 @@ def test_a_malformed_shm_pong_fails_the_read(pong, size_bytes):
     with (
         started("shm") as (reader, memory),
         socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
-        os.fdopen(os.memfd_create("region"), "wb") as region,
+        tempfile.TemporaryFile() as region,
     ):
         region.truncate(size_bytes)
         listener.bind(endpoint.address)

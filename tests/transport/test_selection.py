@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import os
 import socket
 import sys
@@ -6,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvferry_transport import nixl, rdma, selection
+from kvferry_transport import nixl, rdma, region, selection
 from kvferry_transport.base import Span, TransportError, TransportSettings
 from kvferry_transport.region import DeviceRegion
 from kvferry_transport.selection import Transports
@@ -97,14 +98,23 @@ def test_auto_takes_zmq_when_shm_does_not_reach(start):
     assert start("auto").route({**elsewhere.endpoints, **start("zmq").endpoints}).name == "zmq"
 
 
+@needs_shm
+def test_condas_python_has_shm_too(start, monkeypatch):
+    for module in (os, fcntl):
+        for name in dir(module):
+            if name.startswith(("memfd_", "MFD_")) or "SEAL" in name:
+                monkeypatch.delattr(module, name)
+    assert ferry(start("auto"), start("auto")) == "shm"
+
+
 def test_without_memfd_auto_falls_back_and_says_why(start, monkeypatch, caplog):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(region, "_LIBC", object())
     assert ferry(start("auto"), start("auto")) == "zmq"
     assert "no memfd_create, which needs Linux; using zmq in its place" in caplog.text
 
 
 def test_without_memfd_shm_is_refused(start, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(region, "_LIBC", object())
     with pytest.raises(TransportError, match=r"the shm transport cannot start: .* needs Linux"):
         start("shm")
 

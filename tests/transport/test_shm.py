@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from tests.support.fabrics import Kind
 from tests.transport.peer import REGION_SIZES, content
 from tests.transport.waiting import PATIENCE_S, eventually
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="shm needs Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shm needs Linux")
 
 EVERYTHING = [Span(0, 0, 0, REGION_SIZES[0])]
 

@@ -8,7 +8,11 @@ import os
 import weakref
 from typing import NamedTuple
 
-_F_SEAL_FUTURE_WRITE = 0x10  # The fcntl module has it only from Python 3.13.
+# conda's Python is built against headers that lack these, and has no `os.memfd_create`.
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x1, 0x2
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_FUTURE_WRITE = 0x2, 0x4, 0x10
 
 
 class Region:
@@ -21,9 +25,7 @@ class Region:
     def __init__(self, size_bytes: int, *, shareable: bool = False) -> None:
         self.fd: int | None = None
         if shareable:
-            if not hasattr(os, "memfd_create"):
-                raise OSError("this system has no memfd_create, which needs Linux")
-            self.fd = os.memfd_create("kvferry-kv", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self.fd = _anonymous_file()
             weakref.finalize(self, os.close, self.fd)
             os.ftruncate(self.fd, size_bytes)
             memory = mmap.mmap(self.fd, size_bytes)
@@ -45,8 +47,17 @@ class DeviceRegion(NamedTuple):
     device: int
 
 
+def _anonymous_file() -> int:
+    if not hasattr(_LIBC, "memfd_create"):
+        raise OSError("this system has no memfd_create, which needs Linux")
+    fd: int = _LIBC.memfd_create(b"kvferry-kv", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return fd
+
+
 def _seal(fd: int) -> None:
     """Leaves the existing mapping as the only way to change the file, so a peer can only read."""
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
     with contextlib.suppress(OSError):  # This one needs Linux 5.1.
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_FUTURE_WRITE)

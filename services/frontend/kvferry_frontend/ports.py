@@ -16,6 +16,8 @@ OPEN_FILES = 65_536
 """What a server asks the system for, and the most that it uses."""
 
 _UNSENT_BYTES = 128 << 10
+# conda's Python is built against headers that lack it. The number is Linux's.
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
 
 class Descriptors(NamedTuple):
@@ -38,7 +40,7 @@ def bind_http(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # The kernel would take megabytes for a peer that reads nothing, and hide a slow one's progress.
     with suppress(OSError):  # Some sandboxes lack it.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener
 
 
