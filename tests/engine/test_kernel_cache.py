@@ -94,21 +94,21 @@ def start(tmp_path, monkeypatch, caplog):
     return start
 
 
-def test_a_kernel_loads_while_a_variant_for_other_types_is_being_compiled(start, tmp_path):
-    start()
+@pytest.mark.parametrize(("function", "example"), [(doubled, 1.0), (halved, 1)])
+def test_a_variant_waits_for_no_other_ones_lock(start, tmp_path, function, example):
+    compile_entry_point(doubled, 1)
     [lock] = tmp_path.rglob("*.lock")
     with filelock.FileLock(lock):
-        assert compile_entry_point(doubled, 1.0)(0.25) == 0.5
+        assert compile_entry_point(function, example)(example) == function(example)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("files", ["*doubled*.nbc", "*doubled*.nbi", "*.json"])
+@pytest.mark.parametrize("files", ["*.nbc", "*.nbi", "*.json"])
 def test_a_damaged_file_is_rebuilt_with_one_line(start, tmp_path, files, damage):
     start()
-    [path] = tmp_path.rglob(files)
-    DAMAGE[damage](path)
+    DAMAGE[damage](next(tmp_path.rglob(files)))
     compiled, [warning] = start()
-    assert compiled == 2
+    assert compiled == 1
     assert "is damaged" in warning
     assert start() == (0, [])
 
@@ -117,14 +117,15 @@ def test_another_kernels_code_is_not_run(start, tmp_path):
     start()
     [ours], [other] = tmp_path.rglob("*doubled*.nbc"), tmp_path.rglob("*halved*.nbc")
     ours.write_bytes(other.read_bytes())
-    assert start()[0] == 2
+    assert start()[0] == 1
 
 
 def test_what_a_crash_left_before_its_checksums_is_not_trusted(start, tmp_path):
     start()
-    next(tmp_path.rglob("*.json")).unlink()
-    DAMAGE["truncated"](next(tmp_path.rglob("*.nbc")))
-    assert start()[0] == 2
+    checksums = next(tmp_path.rglob("*.json"))
+    checksums.unlink()
+    DAMAGE["truncated"](next(checksums.parent.rglob("*.nbc")))
+    assert start()[0] == 1
 
 
 def test_a_full_disk_costs_one_line_and_heals_later(start, monkeypatch):

@@ -66,8 +66,9 @@ def compile_entry_point(function: Function, *example: object) -> Function:
 def _folder_for(function: Callable[..., Any], signature: tuple[object, ...]) -> Path:
     """Each variant has its own folder and lock, so that compiling one holds up no other's start."""
     # Numba notices edits only to the entry point's own file.
-    key = source_digest(function.__module__), numba.__version__, _TARGET, [*map(str, signature)]
-    return cache_folder() / "kernels" / _digest(key)
+    build = source_digest(function.__module__), numba.__version__, _TARGET
+    variant = function.__qualname__, [*map(str, signature)]
+    return cache_folder() / "kernels" / _digest((build, variant))
 
 
 class _SharedByInstalls(UserProvidedCacheLocator):
@@ -76,6 +77,10 @@ class _SharedByInstalls(UserProvidedCacheLocator):
     @classmethod
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
         return "code"
+
+    def get_source_stamp(self) -> str:
+        """The folder's name covers the source. Before 0.68, numba would go by the file's time."""
+        return ""
 
 
 def _compile_through_cache(dispatcher: Any, signature: tuple[object, ...], folder: Path) -> None:
@@ -88,7 +93,7 @@ def _compile_through_cache(dispatcher: Any, signature: tuple[object, ...], folde
             remove(folder)
             logger.warning("compiling kernels again, since %s is damaged", damaged[0])
         elif not any(folder.rglob("*.nbi")):
-            logger.info("compiling kernels for this CPU; later starts reuse them from %s", folder)
+            _announce_once(folder.parent)
         _numba.config.CACHE_DIR = str(folder)
         _numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.{_SharedByInstalls.__name__}"
         # Numba would not say why it cannot write there.
@@ -98,6 +103,11 @@ def _compile_through_cache(dispatcher: Any, signature: tuple[object, ...], folde
         dispatcher.compile(signature)
         if dispatcher.stats.cache_misses:
             checksums.record()
+
+
+@functools.cache
+def _announce_once(folder: Path) -> None:
+    logger.info("compiling kernels for this CPU; later starts reuse them from %s", folder)
 
 
 @functools.cache
