@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.cluster import Cluster, run_kvferry
+from tests.support.cluster import Cluster, run_kvferry, until
 from tests.support.gguf_files import convert
 from tests.support.in_process import Fleet, in_virtual_time, request, undisturbed
 
@@ -48,7 +48,8 @@ def test_a_split_file_chats_and_follows_a_grammar_across_two_workers(tiny_model,
             )
         assert json.loads(answer.choices[0].message.content) in ("left", "right")
         assert answer.choices[0].finish_reason == "stop"
-        (decode,) = (each for each in server.workers() if each["role"] == "decode")
+        # The coordinator knows a worker's counts only from its next report.
+        _, decode = until(lambda: (found := server.workers())[1]["generated_tokens"] and found)
         assert decode["kv_bytes_received"] > 0
         assert decode["prefill_tokens"] == decode["failed_fetches"] == 0
 
