@@ -70,7 +70,7 @@ def test_runs_that_are_killed_add_up_to_an_undisturbed_one(tiny_model, tmp_path)
         finished = finished_lines()
 
     assert len(finished) < 40
-    result = run_kvferry(*command, "-o", output, *flags)
+    result = run_kvferry(*command, "-o", output, *flags, forked=False)
     assert result.returncode == 1
     assert f"40 of 41 answered ({len(finished)} earlier), 1 failed" in result.stderr
     assert finished < finished_lines()

@@ -21,7 +21,7 @@ FIGURES += [f"{what}, {pool} pool" for pool in ("fresh", "aged") for what in ("h
 
 def certify(model, folder, *flags, env=()):
     path = folder / "report.json"
-    ended = run_kvferry("certify", model, f"--report={path}", *flags, env=env)
+    ended = run_kvferry("certify", model, f"--report={path}", *flags, env=env, forked=False)
     assert "Traceback" not in ended.stderr
     return ended, json.loads(path.read_text())
 

@@ -50,7 +50,9 @@ def test_a_dead_worker_is_restarted_under_its_stream(cluster, solo):
 def test_a_busy_port_is_one_line(tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        result = run_kvferry("serve", tiny_model, "--grpc-port=0", env={"KVFERRY_PORT": str(port)})
+        result = run_kvferry(
+            "serve", tiny_model, "--grpc-port=0", env={"KVFERRY_PORT": str(port)}, forked=False
+        )
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert f"{port}: address already in use" in line
@@ -65,7 +67,9 @@ def test_a_busy_port_is_one_line(tiny_model):
     ],
 )
 def test_what_stops_a_start_is_one_line(tiny_model, model, flag, named):
-    result = run_kvferry("serve", model or tiny_model, "--port=0", "--grpc-port=0", flag)
+    result = run_kvferry(
+        "serve", model or tiny_model, "--port=0", "--grpc-port=0", flag, forked=False
+    )
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert named in line

@@ -206,11 +206,12 @@ def state_of(coordinator, worker):
     return states.get(worker.address)
 
 
-def run_kvferry(*arguments, env=()):
+def run_kvferry(*arguments, env=(), forked=True):
+    """A fork hides what imports print, how the interpreter ends, and children that outlive it."""
     command, env = (
         [sys.executable, "-m", "kvferry_cli", *map(str, arguments)],
         os.environ | dict(env),
     )
-    if fork_server.can_fork(env):
+    if forked and fork_server.can_fork(env):
         return fork_server.run(command, env, timeout_s=240)
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
