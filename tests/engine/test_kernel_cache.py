@@ -94,19 +94,21 @@ def start(tmp_path, monkeypatch, caplog):
     return start
 
 
-@pytest.mark.parametrize(("function", "example"), [(doubled, 1.0), (halved, 1)])
-def test_a_variant_waits_for_no_other_ones_lock(start, tmp_path, function, example):
+@pytest.mark.parametrize(("function", "given", "expected"), [(doubled, 0.25, 0.5), (halved, 8, 4)])
+def test_a_variant_waits_for_no_other_ones_lock(start, tmp_path, function, given, expected):
     compile_entry_point(doubled, 1)
     [lock] = tmp_path.rglob("*.lock")
     with filelock.FileLock(lock):
-        assert compile_entry_point(function, example)(example) == function(example)
+        assert compile_entry_point(function, given)(given) == expected
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("files", ["*.nbc", "*.nbi", "*.json"])
 def test_a_damaged_file_is_rebuilt_with_one_line(start, tmp_path, files, damage):
     start()
-    DAMAGE[damage](next(tmp_path.rglob(files)))
+    [code] = tmp_path.rglob("*doubled*.nbc")
+    [path] = code.parents[1].rglob(files)
+    DAMAGE[damage](path)
     compiled, [warning] = start()
     assert compiled == 1
     assert "is damaged" in warning
