@@ -87,4 +87,4 @@ def test_a_rare_hang_stays_mended(seed, fault):
 @pytest.mark.extended
 @pytest.mark.timeout(900)
 def test_a_minute_of_seeds_keeps_every_promise(capsys):
-    assert main(["--seeds=25"]) == 0, capsys.readouterr().out
+    assert main(["--seeds=70"]) == 0, capsys.readouterr().out
